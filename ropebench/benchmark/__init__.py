@@ -1,0 +1,1 @@
+"""Kernel timings beside their peers."""

@@ -1,0 +1,1 @@
+"""Tasks, and the sweep that runs them."""

@@ -1,0 +1,1 @@
+"""Rotation and attention: PyTorch references beside their Triton kernels."""

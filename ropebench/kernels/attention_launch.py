@@ -1,0 +1,126 @@
+"""From a problem to a launch of the attention kernel."""
+
+from dataclasses import replace
+from functools import cache
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from ropebench.errors import UsageError
+from ropebench.kernels import tiles
+from ropebench.kernels.attention_triton import attention_kernel, merge_kernel
+from ropebench.kernels.problem import Problem
+from ropebench.kernels.rotation_triton import power_of_two
+
+MAX_HEAD_DIM = 256
+MAX_SPLITS = 128
+MIN_KEYS_PER_SPLIT = 256
+PROGRAMS_PER_PROCESSOR = 2
+
+
+@cache
+def card(device: torch.device) -> tuple[int, int]:
+    """The compute capability and the number of multiprocessors. The interpreter gets an A100's."""
+    if device.type != "cuda":
+        return 80, 108
+    properties = torch.cuda.get_device_properties(device)
+    return 10 * properties.major + properties.minor, properties.multi_processor_count
+
+
+def attend(problem: Problem, rotate_keys: bool | None = None) -> Tensor:
+    """Run the kernel. Q is always rotated on chip; `rotate_keys` says whether K is too, or once beforehand.
+
+    By default K is rotated on chip only in decoding, where each key is read once: prefill would repeat the work
+    for every block of queries.
+    """
+    batch, heads, queries, head_dim = problem.q.shape
+    if head_dim > MAX_HEAD_DIM:
+        raise UsageError(f"The fused kernel takes heads of up to {MAX_HEAD_DIM}, not {head_dim}. Use --kernel auto.")
+    if spare := -head_dim % 8:  # Tensor descriptors need rows of a multiple of 16 bytes.
+        q, k, v = (F.pad(x, (0, spare)) for x in (problem.q, problem.k, problem.v))
+        return attend(replace(problem, q=q, k=k, v=v), rotate_keys)[..., :head_dim]
+
+    q = problem.q if problem.q.stride(3) == 1 else problem.q.contiguous()
+    placement, keys, group = problem.placement, problem.k.shape[2], heads // problem.k.shape[1]
+    encoding, pairs = placement.encoding, len(placement.encoding.frequencies)
+    packed = 1 if encoding.slopes else group  # Under ALiBi each head has its own reach.
+    decoding = queries * packed <= tiles.DECODE_ROWS
+    rotate_keys = (decoding if rotate_keys is None else rotate_keys) and not problem.keys_rotated
+    capability, processors = card(q.device)
+    block_dim = max(32, power_of_two(head_dim))
+    form = "decode" if decoding else "rotating" if rotate_keys else "prefill"
+    tile = tiles.pick(form, block_dim, q.element_size(), capability)
+
+    programs = batch * heads // packed * -(-queries * packed // tile.rows)
+    wanted = min(PROGRAMS_PER_PROCESSOR * processors // programs, keys // MIN_KEYS_PER_SPLIT, MAX_SPLITS)
+    keys_per_split = -(-keys // (max(1, wanted) * tile.keys)) * tile.keys
+    splits = -(-keys // keys_per_split)
+    if splits == 1:
+        out = parts = torch.empty_like(q)
+        log_total = None
+    else:
+        out = q.new_empty(q.shape)
+        parts = q.new_empty(batch, heads, queries, splits, head_dim, dtype=torch.float32)
+        log_total = parts.new_empty(parts.shape[:-1])
+
+    def describe(x: Tensor) -> TensorDescriptor:
+        *steps, last = x.stride()
+        if last != 1 or x.data_ptr() % 16 or any(step % 8 or not step for step in steps):
+            x = x.clone(memory_format=torch.contiguous_format)
+        return TensorDescriptor(x, list(x.shape), list(x.stride()), [1, 1, tile.keys, block_dim])
+
+    # Half-precision tables are as exact as the rotated values that they go into, at half the traffic.
+    table_dtype = torch.float32 if q.element_size() == 4 else torch.float16
+    near_table = placement.near.cos_sin(table_dtype)
+    near_k = describe(problem.k if rotate_keys else problem.near_keys())
+    far_k = far_query_table = far_key_table = None
+    if encoding.far:
+        far_queries, far_keys = placement.far
+        far_k = near_k if rotate_keys else describe(problem.rotated(problem.k, far_keys))
+        far_query_table = far_queries.cos_sin(table_dtype)
+        far_key_table = far_keys.cos_sin(table_dtype) if rotate_keys else far_query_table
+
+    with torch.cuda.device_of(q):
+        attention_kernel[(programs * splits,)](
+            q,
+            near_k,
+            far_k,
+            describe(problem.v),
+            parts,
+            log_total,
+            near_table,
+            far_query_table,
+            far_key_table,
+            placement.first_real if placement.padding else None,
+            placement.slopes if encoding.slopes else None,
+            problem.alibi_reach() if encoding.slopes else None,
+            q.stride()[:3],
+            parts.stride()[:3],
+            placement.length * pairs if placement.padding else 0,
+            batch,
+            heads,
+            queries,
+            keys,
+            encoding.far.window if encoding.far else keys,
+            problem.sliding_window or keys,
+            splits,
+            keys_per_split,
+            problem.scale,
+            group,
+            packed,
+            head_dim,
+            pairs,
+            problem.layout == "interleaved",
+            rotate_keys,
+            tile.rows,
+            tile.keys,
+            block_dim,
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+        )
+        if splits > 1:
+            grid = (batch * heads * queries,)
+            merge_kernel[grid](parts, log_total, out, splits, head_dim, power_of_two(splits), block_dim)
+    return out

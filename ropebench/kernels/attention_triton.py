@@ -1,0 +1,235 @@
+"""Causal flash attention with RoPE applied on chip. One kernel serves every variant.
+
+A program owns a block of queries and visits *bands* of keys: those whose distance from the query lies in a range.
+Plain attention is one band, which a sliding window or ALiBi's reach cuts short. A two-window method is two bands,
+each with its own angles, that share one running softmax. For decoding, the keys are also split among programs.
+"""
+
+import triton
+import triton.language as tl
+
+# Finite, so that a row with no visible key yet gives weights of 0 and not NaN.
+NO_PEAK = tl.constexpr(-1e30)
+
+
+@triton.jit
+def _turn(
+    x: tl.tensor,
+    table: tl.tuple,
+    rows: tl.tensor,
+    live: tl.tensor,
+    PAIRS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+) -> tl.tensor:
+    """Rotate a (tokens, padded head_dim) tile in registers, by the given rows of a (cos, sin) table."""
+    TOKENS: tl.constexpr = x.shape[0]
+    HALF: tl.constexpr = x.shape[1] // 2
+    if INTERLEAVED or PAIRS == HALF:
+        pair = tl.arange(0, HALF)[None, :]
+        rotated = pair < PAIRS
+    else:
+        dims = tl.arange(0, 2 * HALF)[None, :]
+        pair = dims % PAIRS
+        rotated = dims < 2 * PAIRS
+    offsets = rows[:, None] * PAIRS + pair
+    cos = tl.load(table[0] + offsets, live[:, None] & rotated, other=0.0).to(tl.float32)
+    sin = tl.load(table[1] + offsets, live[:, None] & rotated, other=0.0).to(tl.float32)
+    if PAIRS < HALF:
+        cos = tl.where(rotated, cos, 1.0)
+    if INTERLEAVED or PAIRS == HALF:
+        a, b = (x.reshape(TOKENS, HALF, 2) if INTERLEAVED else x.reshape(TOKENS, 2, HALF).permute(0, 2, 1)).split()
+        turned = tl.join((a * cos - b * sin).to(x.dtype), (b * cos + a * sin).to(x.dtype))
+        result = (turned if INTERLEAVED else turned.permute(0, 2, 1)).reshape(TOKENS, 2 * HALF)
+    else:
+        partner = tl.gather(x, tl.broadcast_to((dims + PAIRS) % (2 * PAIRS), TOKENS, 2 * HALF), 1)
+        result = (x * cos + partner * tl.where(dims < PAIRS, -sin, sin)).to(x.dtype)
+    return result
+
+
+@triton.jit
+def _visit(
+    state: tl.tuple,
+    q: tl.tensor,
+    band: tl.tuple,
+    block: tl.tuple,
+    begin: tl.tensor,
+    end: tl.tensor,
+    gap_begin: tl.tensor,
+    gap: tl.tensor,
+    MASKED: tl.constexpr,
+    ALIBI: tl.constexpr,
+    KEY_PAIRS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The inner loop: fold keys begin..end, less a gap, into the running softmax. Logits are in base 2."""
+    weighted, total, peak = state
+    K, _query_table, key_table, nearest, farthest = band
+    V, row, key_head, positions, first_query, _last_query, first_key, _key_begin, key_end, scale, slope = block
+    for step in range(begin, end - gap, BLOCK_KEYS):
+        start = tl.where(step < gap_begin, step, step + gap) if MASKED else step
+        keys = start + tl.arange(0, BLOCK_KEYS)
+        k = K.load([row, key_head, start, 0]).reshape(BLOCK_KEYS, q.shape[1])
+        if KEY_PAIRS > 0:
+            k = _turn(k, key_table, keys, keys < key_end, KEY_PAIRS, INTERLEAVED)
+        logits = tl.dot(q, k.T, input_precision="tf32x3")
+        if ALIBI:
+            # The penalty's share that is the same for a whole row cancels in the softmax.
+            logits = logits * scale + (slope * (keys - first_query))[None, :]
+        if MASKED:
+            lowest = tl.maximum(positions - farthest + 1, first_key)
+            visible = (keys[None, :] >= lowest[:, None]) & (keys[None, :] <= (positions - nearest)[:, None])
+            logits = tl.where(visible, logits, -float("inf"))
+        pending = 1.0 if ALIBI else scale
+        new_peak = tl.maximum(peak, tl.max(logits, 1) * pending)
+        weights = tl.exp2(logits * pending - new_peak[:, None])
+        shrink = tl.exp2(peak - new_peak)
+        total = total * shrink + tl.sum(weights, 1)
+        v = V.load([row, key_head, start, 0]).reshape(BLOCK_KEYS, q.shape[1])
+        weighted = tl.dot(weights.to(v.dtype), v, weighted * shrink[:, None], input_precision="tf32x3")
+        peak = new_peak
+    return weighted, total, peak
+
+
+@triton.jit
+def _band(
+    state: tl.tuple,
+    queries: tl.tuple,
+    band: tl.tuple,
+    block: tl.tuple,
+    HEAD_DIM: tl.constexpr,
+    PAIRS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    ROTATE_KEYS: tl.constexpr,
+    ALIBI: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Rotate the queries for one band, and visit the keys with nearest <= distance < farthest."""
+    query_rows, live = queries
+    _K, query_table, _key_table, nearest, farthest = band
+    _V, _row, _head, positions, first_query, last_query, first_key, key_begin, key_end, _scale, _slope = block
+    begin = tl.maximum(tl.maximum(first_query - farthest + 1, first_key), key_begin) // BLOCK_KEYS * BLOCK_KEYS
+    end = tl.cdiv(tl.maximum(tl.minimum(last_query - nearest + 1, key_end), begin), BLOCK_KEYS) * BLOCK_KEYS
+    # Every query of the block sees every key from clear_begin to clear_end, so those need no mask.
+    clear_begin = tl.cdiv(tl.maximum(tl.maximum(last_query - farthest + 1, first_key), begin), BLOCK_KEYS)
+    clear_begin = tl.minimum(clear_begin * BLOCK_KEYS, end)
+    clear_end = tl.minimum(tl.maximum(first_query - nearest + 1, clear_begin) // BLOCK_KEYS * BLOCK_KEYS, end)
+
+    dims = tl.arange(0, state[0].shape[1])[None, :]
+    q = tl.load(query_rows[:, None] + dims, live[:, None] & (dims < HEAD_DIM), other=0.0)
+    if PAIRS > 0:
+        q = _turn(q, query_table, positions, live, PAIRS, INTERLEAVED)
+    KEY_PAIRS: tl.constexpr = PAIRS if ROTATE_KEYS else 0
+    state = _visit(state, q, band, block, clear_begin, clear_end, 0, 0, False, ALIBI, KEY_PAIRS, INTERLEAVED, BLOCK_KEYS)
+    gap = clear_end - clear_begin
+    return _visit(state, q, band, block, begin, end, clear_begin, gap, True, ALIBI, KEY_PAIRS, INTERLEAVED, BLOCK_KEYS)
+
+
+@triton.jit
+def _row_of(table: tl.tuple, offset: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return table[0] + offset, table[1] + offset
+
+
+@triton.jit(do_not_specialize=["batch", "heads", "queries", "keys", "window", "limit", "splits", "keys_per_split"])
+def attention_kernel(
+    Q: tl.tensor,
+    K: tl.tensor_descriptor,
+    FarK: tl.tensor_descriptor,
+    V: tl.tensor_descriptor,
+    Out: tl.tensor,
+    LogTotal: tl.tensor,
+    near_table: tl.tuple,
+    far_query_table: tl.tuple,
+    far_key_table: tl.tuple,
+    FirstReal: tl.tensor,
+    Slopes: tl.tensor,
+    Reach: tl.tensor,
+    q_strides: tl.tuple,
+    out_strides: tl.tuple,
+    table_stride: tl.tensor,
+    batch: tl.tensor,
+    heads: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    window: tl.tensor,
+    limit: tl.tensor,
+    splits: tl.tensor,
+    keys_per_split: tl.tensor,
+    scale: tl.tensor,
+    GROUP: tl.constexpr,
+    PACKED: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PAIRS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    ROTATE_KEYS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+) -> None:
+    """A block's rows are (query, head) pairs of PACKED heads that share a key head, so they share its reads too.
+
+    An argument that a variant does not need is None, and the code that uses it is compiled out.
+    """
+    LOG2_E: tl.constexpr = 1.4426950408889634
+    ALIBI: tl.constexpr = Slopes is not None
+    program, packs = tl.program_id(0), heads // PACKED
+    first_head, row = program % packs * PACKED, program // packs % batch
+    split = program // (packs * batch) % splits
+    # The last blocks have the most keys, so they start first.
+    first_row = (tl.cdiv(queries * PACKED, BLOCK_ROWS) - 1 - program // (packs * batch * splits)) * BLOCK_ROWS
+    rows = first_row + tl.arange(0, BLOCK_ROWS)
+    query, head = rows // PACKED, first_head + rows % PACKED
+    live, past = query < queries, keys - queries
+    first_query = past + first_row // PACKED
+    last_query = tl.minimum(past + (first_row + BLOCK_ROWS - 1) // PACKED, keys - 1)
+
+    first_key, slope = 0, 0.0
+    if FirstReal is not None:
+        first_key = tl.load(FirstReal + row)
+    if ALIBI:
+        slope = tl.load(Slopes + first_head) * LOG2_E
+        limit = tl.load(Reach + row * heads + first_head)
+    key_begin = split * keys_per_split
+    key_end = tl.minimum(key_begin + keys_per_split, keys)
+    key_head, positions, scale = first_head // GROUP, past + query, scale * LOG2_E
+    block = (V, row, key_head, positions, first_query, last_query, first_key, key_begin, key_end, scale, slope)
+    row64, head64, query64 = row.to(tl.int64), head.to(tl.int64), query.to(tl.int64)
+    own = (Q + row64 * q_strides[0] + head64 * q_strides[1] + query64 * q_strides[2], live)
+
+    total = tl.zeros([BLOCK_ROWS], tl.float32)
+    state = (tl.zeros([BLOCK_ROWS, BLOCK_DIM], tl.float32), total, total + NO_PEAK)
+    offset = row64 * table_stride
+    if FarK is not None:
+        far = (FarK, _row_of(far_query_table, offset), _row_of(far_key_table, offset), window, limit)
+        state = _band(state, own, far, block, HEAD_DIM, PAIRS, INTERLEAVED, ROTATE_KEYS, ALIBI, BLOCK_KEYS)
+        limit = tl.minimum(limit, window)
+    near = (K, _row_of(near_table, offset), _row_of(near_table, offset), 0, limit)
+    weighted, total, peak = _band(state, own, near, block, HEAD_DIM, PAIRS, INTERLEAVED, ROTATE_KEYS, ALIBI, BLOCK_KEYS)
+
+    total = tl.where(total == 0, 1.0, total)
+    target = row64 * out_strides[0] + head64 * out_strides[1] + query64 * out_strides[2]
+    if LogTotal is not None:
+        target += split * HEAD_DIM
+        tl.store(LogTotal + target // HEAD_DIM, peak + tl.log2(total), live)
+    dims = tl.arange(0, BLOCK_DIM)[None, :]
+    tl.store(Out + target[:, None] + dims, weighted * (1 / total)[:, None], live[:, None] & (dims < HEAD_DIM))
+
+
+@triton.jit(do_not_specialize=["splits"])
+def merge_kernel(
+    Parts: tl.tensor,
+    LogTotal: tl.tensor,
+    Out: tl.tensor,
+    splits: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_SPLITS: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+) -> None:
+    """Average the splits' results for one (row, head, query), each by its share of the softmax."""
+    row, split, dims = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_SPLITS), tl.arange(0, BLOCK_DIM)
+    parts = row * splits + split
+    log_total = tl.load(LogTotal + parts, split < splits, other=-float("inf"))
+    mask = (split < splits)[:, None] & (dims < HEAD_DIM)[None, :]
+    values = tl.load(Parts + parts[:, None] * HEAD_DIM + dims[None, :], mask, other=0.0)
+    shares = tl.exp2(log_total - tl.max(log_total, 0))
+    tl.store(Out + row * HEAD_DIM + dims, tl.sum(values * shares[:, None], 0) / tl.sum(shares, 0), dims < HEAD_DIM)

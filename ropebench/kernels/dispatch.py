@@ -1,0 +1,87 @@
+"""Whether Triton kernels may run, and a record of which kernels did."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from importlib.util import find_spec
+
+import torch
+
+from ropebench.errors import UsageError, unknown
+
+KERNELS = ("auto", "fused", "reference")
+FUSED_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+
+_used: ContextVar[set[str] | None] = ContextVar("used", default=None)
+
+
+@contextmanager
+def recording() -> Iterator[set[str]]:
+    """Collect the names of the kernels that run inside the block."""
+    used: set[str] = set()
+    token = _used.set(used)
+    try:
+        yield used
+    finally:
+        _used.reset(token)
+
+
+def record(name: str) -> None:
+    if (used := _used.get()) is not None:
+        used.add(name)
+
+
+def interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+
+
+@cache
+def fused_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why the Triton kernels cannot run here, or None if they can."""
+    if find_spec("triton") is None:
+        return "Triton is not installed"
+    if dtype not in FUSED_DTYPES:
+        return f"the kernels do not take {dtype}"
+    if interpreting():
+        return "Triton's interpreter is wrong in bfloat16" if dtype == torch.bfloat16 else None
+    if device.type != "cuda":
+        return "it needs a CUDA GPU, or TRITON_INTERPRET=1 for Triton's slow interpreter"
+    if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+        return "it needs an NVIDIA GPU of compute capability 8.0 or more"
+    return None
+
+
+def may_fuse(kernel: str, device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether the request allows Triton here. `fused` never falls back."""
+    if kernel not in KERNELS:
+        raise unknown("kernel", kernel, KERNELS)
+    if kernel == "auto":
+        return device.type == "cuda" and not interpreting() and fused_obstacle(device, dtype) is None
+    if kernel == "fused" and (obstacle := fused_obstacle(device, dtype)):
+        raise UsageError(f"--kernel fused cannot run: {obstacle}. Use --kernel auto or reference.")
+    return kernel == "fused"
+
+
+def agrees(name: str, run: Callable[[str], torch.Tensor]) -> bool:
+    """The quick check behind `auto`: does run("fused") work, and give what run("reference") does?"""
+    try:
+        with recording(), torch.no_grad():
+            fused, reference = run("fused"), run("reference")
+        error = ((fused - reference).float().norm() / reference.float().norm()).item()
+        if error < max(1e-4, 4 * torch.finfo(fused.dtype).eps):
+            return True
+        problem = f"its relative error is {error:.1e}"
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as failure:  # Triton fails in many ways: no C compiler, an old driver, too little shared memory.
+        problem = repr(failure)
+    warnings.warn(f"Using PyTorch for {name}: the Triton kernel failed its check ({problem}).", stacklevel=2)
+    return False
+
+
+def probe(device: torch.device, dtype: torch.dtype, *shape: int) -> torch.Tensor:
+    """Random data for a quick check, leaving the caller's random state alone."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(device, dtype)

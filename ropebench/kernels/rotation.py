@@ -1,0 +1,120 @@
+"""`apply_rope`: checks, the choice of kernel, and gradients."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ropebench.errors import UsageError, unknown
+from ropebench.kernels import dispatch, rotation_reference
+from ropebench.kernels.angles import Angles
+
+LAYOUTS = ("half", "interleaved")
+
+Rotate = Callable[[tuple[Tensor, ...], Angles, bool, bool], tuple[Tensor, ...]]
+
+
+def apply_rope(
+    q: Tensor, k: Tensor, positions: Tensor, frequencies: Tensor, *, layout: str = "half", kernel: str = "auto"
+) -> tuple[Tensor, Tensor]:
+    """Return q and k rotated. The inputs are left as they were.
+
+    q is (batch, heads, length, head_dim), and k the same with as many or fewer heads. `positions` is (length,)
+    or (batch, length). `frequencies` has one float64 entry per rotated pair; later dimensions pass through.
+    Pair i is dimensions (i, i + pairs) in the layout "half", and (2i, 2i + 1) in "interleaved".
+    """
+    check_alike(q, k)
+    batch, _, length, head_dim = q.shape
+    positions = torch.as_tensor(positions, device=q.device)
+    frequencies = torch.as_tensor(frequencies, dtype=torch.float64, device=q.device)
+    if k.shape[2] != length or positions.shape not in ((length,), (1, length), (batch, length)):
+        raise UsageError(
+            f"q has {length} tokens, so k must too, and positions must be ({length},) or ({batch}, {length}); "
+            f"k has {k.shape[2]} and positions is {tuple(positions.shape)}."
+        )
+    if positions.dtype in (torch.float16, torch.bfloat16):
+        raise UsageError(f"Positions in {positions.dtype} are already rounded. Pass integers.")
+    if frequencies.ndim != 1 or 2 * frequencies.shape[0] > head_dim:
+        raise UsageError(f"frequencies must list at most {head_dim // 2} pairs; it is {tuple(frequencies.shape)}.")
+    angles = Angles(positions if positions.ndim == 2 else positions[None], frequencies.contiguous())
+    q, k = rotate((q, k), angles, layout, kernel)
+    return q, k
+
+
+def check_alike(q: Tensor, k: Tensor) -> None:
+    if q.ndim != 4 or k.ndim != 4 or (q.shape[0], q.shape[3]) != (k.shape[0], k.shape[3]):
+        raise UsageError(
+            "q and k must be (batch, heads, length, head_dim) with one batch and head_dim; "
+            f"they are {tuple(q.shape)} and {tuple(k.shape)}."
+        )
+    if (q.dtype, q.device) != (k.dtype, k.device) or not q.is_floating_point():
+        raise UsageError(
+            f"q and k need one floating dtype and one device; they are {q.dtype} on {q.device} "
+            f"and {k.dtype} on {k.device}."
+        )
+
+
+def is_interleaved(layout: str) -> bool:
+    if layout not in LAYOUTS:
+        raise unknown("layout", layout, LAYOUTS)
+    return layout == "interleaved"
+
+
+def rotate(tensors: tuple[Tensor, ...], angles: Angles, layout: str, kernel: str) -> tuple[Tensor, ...]:
+    """Rotate one or two tensors of the same length by the same angles."""
+    device, dtype = tensors[0].device, tensors[0].dtype
+    interleaved = is_interleaved(layout)
+    fused = dispatch.may_fuse(kernel, device, dtype) and (kernel == "fused" or _fused_works(device, dtype))
+    if angles.frequencies.shape[0] == 0:
+        return tensors
+    run: Rotate = rotation_reference.rotate
+    if fused:
+        from ropebench.kernels import rotation_triton
+
+        run = rotation_triton.rotate
+    dispatch.record("rotation:triton" if fused else "rotation:reference")
+    if torch.is_grad_enabled() and any(x.requires_grad for x in (angles.frequencies, *tensors)):
+        return _Rotation.apply(run, angles, interleaved, False, angles.frequencies, *tensors)
+    return run(tensors, angles, interleaved, False)
+
+
+@cache
+def _fused_works(device: torch.device, dtype: torch.dtype) -> bool:
+    x = dispatch.probe(device, dtype, 1, 2, 48, 64)
+    positions, frequencies = torch.arange(48) + 10**6, 0.75 ** torch.arange(32.0)
+    return dispatch.agrees("rotation", lambda kernel: apply_rope(x, x, positions, frequencies, kernel=kernel)[0])
+
+
+class _Rotation(torch.autograd.Function):
+    """The gradient of a rotation is the opposite rotation, so one kernel serves both directions."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, run: Rotate, angles: Angles, interleaved: bool, inverse: bool, frequencies: Tensor, *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
+        results = run(tensors, angles, interleaved, inverse)
+        ctx.call = run, angles, interleaved, inverse
+        # Saving the angles' tensors lets autograd notice if they are changed in place.
+        guarded = (None if t.is_inference() else t for t in (angles.positions, frequencies))
+        ctx.save_for_backward(*guarded, *(results if frequencies.requires_grad else ()))
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        run, angles, interleaved, inverse = ctx.call
+        frequency_grad = None
+        if results := ctx.saved_tensors[2:]:
+            pairs = angles.frequencies.shape[0]
+            torque = sum(_torque(y, grad, pairs, interleaved) for y, grad in zip(results, grads, strict=True))
+            frequency_grad = (angles.positions[..., None] * torque).sum((0, 1)) * (-1 if inverse else 1)
+        turned_back = _Rotation.apply(run, angles, interleaved, not inverse, angles.frequencies, *grads)
+        return None, None, None, None, frequency_grad, *turned_back
+
+
+def _torque(result: Tensor, grad: Tensor, pairs: int, interleaved: bool) -> Tensor:
+    """The gradient of each angle, (batch, length, pairs): the cross product of a pair with its gradient."""
+    shape, axis = ((pairs, 2), -1) if interleaved else ((2, pairs), -2)
+    (x, y), (dx, dy) = (t[..., : 2 * pairs].double().unflatten(-1, shape).unbind(axis) for t in (result, grad))
+    return (x * dy - y * dx).sum(1)

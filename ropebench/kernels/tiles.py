@@ -1,0 +1,37 @@
+"""The block sizes that the attention kernel ships with."""
+
+from typing import NamedTuple
+
+
+class Tiles(NamedTuple):
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+
+
+DECODE_ROWS = 16
+
+# Each table maps a padded head size to its tiles. The forms are:
+#   prefill    K was rotated beforehand
+#   rotating   K is rotated inside the loop
+#   decode     at most DECODE_ROWS (query, head) pairs for each key head
+HOPPER = {
+    "prefill": {32: Tiles(128, 64, 4, 3), 64: Tiles(128, 64, 4, 3), 128: Tiles(128, 128, 8, 3), 256: Tiles(128, 64, 8, 2)},
+    "rotating": {32: Tiles(128, 64, 8, 3), 64: Tiles(128, 64, 8, 3), 128: Tiles(128, 64, 8, 3), 256: Tiles(64, 32, 8, 2)},
+    "decode": {32: Tiles(16, 64, 4, 3), 64: Tiles(16, 64, 4, 3), 128: Tiles(16, 64, 4, 3), 256: Tiles(16, 32, 4, 3)},
+}
+# Every other card. These fit the 99 KiB of shared memory that the smallest of them has.
+AMPERE = {
+    "prefill": {32: Tiles(128, 64, 8, 3), 64: Tiles(128, 64, 8, 3), 128: Tiles(128, 32, 8, 3), 256: Tiles(32, 32, 8, 2)},
+    "rotating": {32: Tiles(128, 32, 8, 2), 64: Tiles(128, 32, 8, 2), 128: Tiles(64, 32, 8, 2), 256: Tiles(32, 16, 8, 2)},
+    "decode": {32: Tiles(16, 64, 4, 3), 64: Tiles(16, 64, 4, 2), 128: Tiles(16, 32, 4, 2), 256: Tiles(16, 32, 8, 2)},
+}
+FLOAT32 = {32: Tiles(64, 32, 4, 2), 64: Tiles(64, 32, 4, 2), 128: Tiles(32, 32, 4, 1), 256: Tiles(16, 16, 4, 1)}
+
+
+def pick(form: str, block_dim: int, element_size: int, capability: int) -> Tiles:
+    if element_size == 4:
+        tiles = FLOAT32[block_dim]
+        return tiles._replace(rows=DECODE_ROWS) if form == "decode" else tiles
+    return (HOPPER if capability == 90 else AMPERE)[form][block_dim]

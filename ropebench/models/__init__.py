@@ -1,0 +1,1 @@
+"""The small transformer, its checkpoints, and pretrained models."""

@@ -1,0 +1,49 @@
+"""Choosing a device and a dtype, and describing them for the record."""
+
+import platform
+from importlib.metadata import PackageNotFoundError, version
+
+import torch
+
+from ropebench import __version__
+from ropebench.errors import UsageError, choose
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def pick_device(name: str | None) -> torch.device:
+    """The named device, or else the GPU if there is one."""
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    text = (name or ("cuda" if gpus else "cpu")).strip().lower()
+    if text == "cpu":
+        return torch.device("cpu")
+    kind, colon, index = text.partition(":")
+    if kind != "cuda" or (colon and not index.isdecimal()):
+        raise UsageError(f"--device {name} is not supported. Use cpu, cuda or cuda:N.")
+    if int(index or 0) >= gpus:
+        raise UsageError(f"--device {name}: this PyTorch sees {gpus or 'no'} CUDA GPU(s). Use --device cpu.")
+    return torch.device("cuda", int(index or 0))
+
+
+def pick_dtype(name: str) -> torch.dtype:
+    return DTYPES[choose("dtype", name, DTYPES)]
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def describe(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"{torch.cpu.get_capabilities().get('cpu_name') or platform.machine()}, {torch.get_num_threads()} threads"
+
+
+def versions() -> dict[str, str]:
+    found = {"ropebench": __version__, "python": platform.python_version()}
+    for package in ("torch", "triton", "transformers", "tokenizers", "sympy"):
+        try:
+            found[package] = version(package)
+        except PackageNotFoundError:
+            continue
+    return found

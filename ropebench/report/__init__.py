@@ -1,0 +1,1 @@
+"""Tables, verdicts, plots and exports, made from run folders alone. No torch."""

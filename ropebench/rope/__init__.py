@@ -1,0 +1,1 @@
+"""Rotary geometry, encodings and the methods that make them. Plain NumPy: no torch."""

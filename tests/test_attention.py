@@ -1,0 +1,190 @@
+from dataclasses import replace
+
+import oracle
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from oracle import DEVICE, DTYPES, KERNELS, randn, relative_error
+
+from ropebench import Encoding, Geometry, KVCache, Placement, UsageError, alibi, attention, parse_method
+from ropebench.kernels import attention_reference, dispatch, paths
+from ropebench.kernels.problem import Problem
+
+pytestmark = pytest.mark.kernels
+kernels = pytest.mark.parametrize("kernel", KERNELS)
+METHODS = ["yarn", "ntk:logn=true", "rerope", "leaky-rerope", "self-extend", "jet-long", "alibi"]
+
+
+def encode(method, rotary_dim, length, heads):
+    return alibi(heads) if method == "alibi" else parse_method(method).encode(Geometry(rotary_dim, 1e4, 64), length)
+
+
+def inputs(heads, key_heads, queries, keys, head_dim, dtype=torch.float32, batch=1):
+    sizes = (queries, heads), (keys, key_heads), (keys, key_heads)
+    return [randn(batch, *size, head_dim, dtype=dtype, seed=seed).transpose(1, 2) for seed, size in enumerate(sizes)]
+
+
+def assert_close(got, truth):
+    """Within a few roundings of the dtype, which is also what SDPA on rotated inputs achieves."""
+    assert relative_error(got, truth) < (5e-6 if got.dtype == torch.float32 else 1.5 * torch.finfo(got.dtype).eps)
+
+
+@kernels
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(("queries", "keys"), [(203, 203), (70, 600), (1, 777)])
+def test_every_kind_of_encoding(kernel, method, queries, keys):
+    q, k, v = inputs(3, 1, queries, keys, 32)
+    encoding = encode(method, 32, keys, 3)
+    assert_close(attention(q, k, v, encoding, kernel=kernel), oracle.attention(q, k, v, encoding))
+
+
+@oracle.needs_triton
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("form", ["reference", "keys rotated first", "keys rotated on chip", "decode"])
+@pytest.mark.parametrize(
+    ("head_dim", "rotary_dim", "layout", "method"),
+    [
+        (36, 36, "half", "yarn"),
+        (64, 64, "interleaved", "jet-long"),
+        (80, 20, "half", "yarn"),
+        (96, 6, "interleaved", "yarn"),
+        (128, 128, "half", "self-extend"),
+        (256, 256, "half", "yarn"),
+    ],
+)
+def test_awkward_heads(dtype, form, head_dim, rotary_dim, layout, method):
+    from ropebench.kernels.attention_launch import attend
+
+    kernel = "reference" if form == "reference" else "fused"
+    oracle.skip_if_interpreted_bfloat16(kernel, dtype)
+    keys = 1423 if DEVICE.type == "cuda" else 71
+    q, k, v = inputs(2, 1, 3 if form == "decode" else keys, keys, head_dim, dtype)
+    encoding = encode(method, rotary_dim, keys, 2)
+    problem = Problem(q, k, v, Placement(encoding, keys, DEVICE), head_dim**-0.5, layout, kernel)
+    got = attention_reference.blocked(problem) if kernel == "reference" else attend(problem, form != "keys rotated first")
+    assert_close(got, oracle.attention(q, k, v, encoding, layout))
+
+
+@kernels
+@pytest.mark.parametrize("method", ["yarn", "rerope:window=70", "alibi"])
+@pytest.mark.parametrize("window", [1, 50, 270])
+def test_sliding_window(kernel, method, window):
+    q, k, v = inputs(1, 1, 300, 300, 32)
+    encoding = encode(method, 32, 300, 1)
+    got = attention(q, k, v, encoding, kernel=kernel, sliding_window=window, scale=0.3)
+    assert_close(got, oracle.attention(q, k, v, encoding, sliding_window=window, scale=0.3))
+
+
+@given(
+    keys=st.integers(1, 700),
+    share=st.floats(0, 1),
+    window=st.none() | st.integers(1, 700),
+    near=st.integers(1, 700),
+    group=st.integers(1, 9),
+)
+def test_any_lengths_and_windows(keys, share, window, near, group):
+    q, k, v = inputs(2, 1, max(1, round(share * keys)), keys, 32)
+    encoding = encode(f"self-extend:window={near}:group={group}", 32, keys, 2)
+    truth = oracle.attention(q, k, v, encoding, sliding_window=window)
+    for kernel in ["reference", "fused"] if DEVICE.type == "cuda" else ["reference"]:
+        assert_close(attention(q, k, v, encoding, kernel=kernel, sliding_window=window), truth)
+
+
+@kernels
+@pytest.mark.parametrize("method", ["yarn:logn=true", "self-extend", "alibi"])
+def test_left_padding_and_neighbours_change_nothing(kernel, method):
+    q, k, v = inputs(2, 1, 150, 150, 32, batch=3)
+    encoding, padding = encode(method, 32, 150, 2), (142, 0, 37)
+    got = attention(q, k, v, Placement(encoding, 150, DEVICE, padding), kernel=kernel)
+    assert got.isfinite().all()
+    for row, pad in enumerate(padding):
+        alone = (x[row : row + 1, :, pad:] for x in (q, k, v))
+        assert_close(got[row : row + 1, :, pad:], oracle.attention(*alone, encoding))
+
+
+@kernels
+@pytest.mark.parametrize("method", METHODS)
+def test_cached_steps_equal_one_pass(kernel, method):
+    q, k, v = inputs(2, 1, 90, 90, 32, batch=2)
+    placement, cache = Placement(encode(method, 32, 90, 2), 90, DEVICE, (0, 11)), KVCache(90)
+    pieces = zip(*(x.split([62, 1, 1, 1, 24, 1], 2) for x in (q, k, v)), strict=True)
+    stepped = torch.cat([attention(*piece, placement, kernel=kernel, cache=cache) for piece in pieces], 2)
+    assert_close(stepped, attention(q.double(), k.double(), v.double(), placement, kernel="reference"))
+    with pytest.raises(UsageError, match="more than 90"):
+        attention(q, k, v, placement, kernel=kernel, cache=cache)
+
+
+@kernels
+def test_alibi_skips_keys_but_never_one_that_matters(kernel):
+    q, k, v = inputs(1, 1, 40, 900, 32)
+    encoding = Encoding((), slopes=(0.5,))
+    assert Problem(q, k, v, Placement(encoding, 900, DEVICE), 32**-0.5).alibi_reach().item() < 100
+    assert_close(attention(q, k, v, encoding, kernel=kernel), oracle.attention(q, k, v, encoding))
+    k[0, 0, 0] = 150 * q[0, 0, -1]  # A logit that outweighs the penalty of 899 tokens.
+    torch.testing.assert_close(attention(q, k, v, encoding, kernel=kernel)[0, 0, -1], v[0, 0, 0])
+
+
+@kernels
+@pytest.mark.parametrize("method", ["yarn", "rerope", "alibi"])
+def test_gradients(kernel, method):
+    tensors = [x.requires_grad_() for x in inputs(2, 1, 300, 300, 32)]
+    encoding = encode(method, 32, 300, 2)
+    got = torch.autograd.grad(attention(*tensors, encoding, kernel=kernel).square().sum(), tensors)
+    truth = torch.autograd.grad(oracle.attention(*tensors, encoding).square().sum(), tensors)
+    for gradient, expected in zip(got, truth, strict=True):
+        assert relative_error(gradient, expected) < 2e-5
+
+
+@kernels
+def test_offsets_beyond_32_bits(kernel):
+    x = torch.empty(2**31 + 32, dtype=torch.float16, device=DEVICE).as_strided((1, 1, 3, 32), (32, 32, 2**30, 1))
+    x.copy_(randn(1, 1, 3, 32))
+    encoding = encode("rerope:window=1", 32, 3, 1)
+    assert_close(attention(x, x, x, encoding, kernel=kernel), oracle.attention(x, x, x, encoding))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel", ["fused", "auto"])
+@pytest.mark.parametrize("head_dim", [64, 128])
+@pytest.mark.parametrize("method", ["yarn", "self-extend", "alibi"])
+def test_long_inputs_are_right_and_repeatable(kernel, head_dim, method):
+    q, k, v = inputs(8, 2, 65_536, 65_536, head_dim, torch.bfloat16)
+    encoding = encode(method, head_dim, 65_536, 8)
+    for queries in (q, q[:, :, -1:]):
+        got = attention(queries, k, v, encoding, kernel=kernel)
+        assert torch.equal(got, attention(queries, k, v, encoding, kernel=kernel))
+        assert_close(got[:, :, -200:], oracle.attention(queries[:, :, -200:], k, v, encoding))
+
+
+@pytest.mark.gpu
+def test_auto_leaves_a_kernel_that_fails_its_check(monkeypatch):
+    monkeypatch.setattr(paths, "_triton", lambda problem: problem.q)
+    monkeypatch.setattr(paths, "_winners", {})
+    q, k, v = inputs(2, 1, 100, 100, 32)
+    encoding = encode("rerope", 32, 100, 2)
+    with pytest.warns(UserWarning, match="failed its check"), dispatch.recording() as used:
+        assert_close(attention(q, k, v, encoding), oracle.attention(q, k, v, encoding))
+    assert "attention:blocked" in used
+
+
+@oracle.needs_triton
+def test_the_kernels_that_ran_are_recorded():
+    for kernel, expected in [("fused", {"rotation:triton", "attention:triton"}), ("reference", {"rotation:reference", "attention:sdpa"})]:
+        with dispatch.recording() as used:
+            attention(*inputs(1, 1, 20, 20, 32), encode("none", 32, 20, 1), kernel=kernel)
+        assert used == expected
+
+
+def test_bad_arguments():
+    q, k, v = inputs(4, 2, 8, 8, 32)
+    plain = encode("none", 32, 8, 4)
+    for arguments, message in [
+        ((q[:, :3], k, v, plain), "must divide"),
+        ((q, k[:, :, :4], v[:, :, :4], plain), "too few for 8 queries"),
+        ((q, k, v[..., :16], plain), "v must have"),
+        ((q, k, v, encode("none", 64, 8, 4)), "rotates 32 pairs"),
+        ((q, k, v, replace(plain, slopes=(1.0,))), "one positive slope"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            attention(*arguments)
