@@ -119,6 +119,7 @@ def attend(problem: Problem, rotate_keys: bool | None = None) -> Tensor:
             block_dim,
             num_warps=tile.warps,
             num_stages=tile.stages,
+            maxnreg=tile.registers,
         )
         if splits > 1:
             grid = (batch * heads * queries,)

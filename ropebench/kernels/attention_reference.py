@@ -1,13 +1,12 @@
 """Attention in plain PyTorch: SDPA where it applies, and blocks of queries for everything else."""
 
 import itertools
-from collections.abc import Callable
-from functools import cache
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ropebench.kernels.matmul import linear
 from ropebench.kernels.problem import Problem
 
 CPU_BLOCK = 256
@@ -25,37 +24,19 @@ def sdpa(problem: Problem) -> Tensor:
     return F.scaled_dot_product_attention(q, k, v, is_causal=q.shape[2] > 1, scale=problem.scale, enable_gqa=grouped)
 
 
-@cache
-def has_fast_matmul(dtype: torch.dtype) -> bool:
-    """Whether oneDNN's products on this CPU outrun those inside SDPA by enough to make blocks the faster path."""
-    if not torch.backends.mkldnn.is_available():
-        return False
-    cpu = torch.cpu.get_capabilities()
-    if dtype == torch.bfloat16:
-        return bool(cpu.get("avx512_bf16"))
-    # SDPA multiplies with MKL, which leaves AVX-512 unused on AMD processors.
-    return dtype == torch.float32 and bool(cpu.get("avx512_f")) and "AMD" in cpu.get("cpu_name", "")
-
-
-def _onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
-
-
 def blocked(problem: Problem) -> Tensor:
     """Any problem, one head and one block of queries at a time, so memory is linear in the length."""
     placement, v = problem.placement, problem.v
     encoding = placement.encoding
     batch, heads, queries, _ = problem.q.shape
     keys, group = v.shape[2], heads // v.shape[1]
-    fast = v.is_cpu and not problem.needs_grad and has_fast_matmul(v.dtype)
-    linear: Callable[[Tensor, Tensor], Tensor] = _onednn_linear if fast else F.linear
 
     def operands(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
         return (q * problem.scale).contiguous(), k if k[0, 0].is_contiguous() else k.contiguous()
 
     q, k = operands(*problem.near())
     if encoding.far:
-        far_q, far_k = operands(*map(problem.rotated, (problem.q, problem.k), placement.far))
+        far_q, far_k = operands(*problem.far())
     v = v if v[0, 0].is_contiguous() else v.contiguous()
     limit = problem.sliding_window or keys
     reaches = problem.alibi_reach().tolist() if encoding.slopes else [[limit] * heads] * batch

@@ -65,13 +65,18 @@ def may_fuse(kernel: str, device: torch.device, dtype: torch.dtype) -> bool:
     return kernel == "fused"
 
 
+def tolerance(dtype: torch.dtype) -> float:
+    """The relative error above which a kernel's result is wrong, not rounded."""
+    return max(1e-4, 4 * torch.finfo(dtype).eps)
+
+
 def agrees(name: str, run: Callable[[str], torch.Tensor]) -> bool:
     """The quick check behind `auto`: does run("fused") work, and give what run("reference") does?"""
     try:
         with recording(), torch.no_grad():
             fused, reference = run("fused"), run("reference")
         error = ((fused - reference).float().norm() / reference.float().norm()).item()
-        if error < max(1e-4, 4 * torch.finfo(fused.dtype).eps):
+        if error < tolerance(fused.dtype):
             return True
         problem = f"its relative error is {error:.1e}"
     except torch.OutOfMemoryError:

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ropebench.kernels import attention_reference, dispatch
+from ropebench.kernels.matmul import has_fast_matmul
 from ropebench.kernels.placement import Placement
 from ropebench.kernels.problem import Problem
 
@@ -61,7 +62,7 @@ def _pytorch_path(problem: Problem) -> str:
     q, keys = problem.q, problem.k.shape[2]
     if not problem.is_plain or q.shape[2] not in (1, keys) or (q.is_cuda and q.dtype == torch.float64):
         return "blocked"
-    may_block = q.is_cpu and q.shape[2] > 1 and not problem.needs_grad and attention_reference.has_fast_matmul(q.dtype)
+    may_block = q.is_cpu and q.shape[2] > 1 and not problem.needs_grad and has_fast_matmul(q.dtype)
     return "blocked" if may_block and keys >= MIN_BLOCKED_KEYS[q.dtype] else "sdpa"
 
 

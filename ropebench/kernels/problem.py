@@ -54,6 +54,10 @@ class Problem:
             return self.rotated(self.q, near), self.near_keys()
         return rotate((self.q, self.k), near.between(0, keys), self.layout, self.kernel)
 
+    def far(self) -> tuple[Tensor, ...]:
+        """q and k at the positions that they take when far apart."""
+        return tuple(map(self.rotated, (self.q, self.k), self.placement.far))
+
     def alibi_reach(self) -> Tensor:
         """For each row and head, a distance from which all keys together weigh less than rounding error.
 

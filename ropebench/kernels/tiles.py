@@ -8,6 +8,8 @@ class Tiles(NamedTuple):
     keys: int
     warps: int
     stages: int
+    registers: int | None = None
+    """A cap for each thread, which lets more programs share a processor."""
 
 
 DECODE_ROWS = 16

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ropebench.kernels.attention import attention
 from ropebench.kernels.cache import KVCache
+from ropebench.kernels.matmul import linear
 from ropebench.kernels.placement import Placement
 
 NORM_EPSILON = 1e-6
@@ -28,14 +29,19 @@ class Shape:
     vocab_size: int
 
 
+class Linear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight, self.bias)
+
+
 class SelfAttention(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.head_dim = shape.head_dim
-        self.q_proj = nn.Linear(shape.hidden_size, shape.num_attention_heads * shape.head_dim)
-        self.k_proj = nn.Linear(shape.hidden_size, shape.num_key_value_heads * shape.head_dim)
-        self.v_proj = nn.Linear(shape.hidden_size, shape.num_key_value_heads * shape.head_dim)
-        self.o_proj = nn.Linear(shape.num_attention_heads * shape.head_dim, shape.hidden_size)
+        self.q_proj = Linear(shape.hidden_size, shape.num_attention_heads * shape.head_dim)
+        self.k_proj = Linear(shape.hidden_size, shape.num_key_value_heads * shape.head_dim)
+        self.v_proj = Linear(shape.hidden_size, shape.num_key_value_heads * shape.head_dim)
+        self.o_proj = Linear(shape.num_attention_heads * shape.head_dim, shape.hidden_size)
 
     def forward(self, x: Tensor, last: int, placement: Placement, kernel: str, cache: KVCache | None) -> Tensor:
         projected = self.q_proj(x[:, -last:]), self.k_proj(x), self.v_proj(x)
@@ -46,9 +52,9 @@ class SelfAttention(nn.Module):
 class SwiGlu(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.gate_proj = nn.Linear(shape.hidden_size, shape.intermediate_size, bias=False)
-        self.up_proj = nn.Linear(shape.hidden_size, shape.intermediate_size, bias=False)
-        self.down_proj = nn.Linear(shape.intermediate_size, shape.hidden_size, bias=False)
+        self.gate_proj = Linear(shape.hidden_size, shape.intermediate_size, bias=False)
+        self.up_proj = Linear(shape.hidden_size, shape.intermediate_size, bias=False)
+        self.down_proj = Linear(shape.intermediate_size, shape.hidden_size, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
         if x.is_cpu and x.shape[1] > CACHED_TOKENS:

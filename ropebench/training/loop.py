@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 
 from ropebench.errors import UsageError
 from ropebench.files import write_atomically
-from ropebench.kernels.attention_reference import has_fast_matmul
+from ropebench.kernels.matmul import has_fast_matmul
 from ropebench.kernels.placement import Placement
 from ropebench.models.small import Transformer
 from ropebench.rope.encoding import Encoding

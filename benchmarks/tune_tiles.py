@@ -1,0 +1,101 @@
+"""Time candidate block sizes of the Triton kernels on this GPU, for choosing those in ropebench/kernels/tiles.py.
+
+    python -m benchmarks.tune_tiles [FORM:HEAD_DIM]...
+
+Candidates are compiled in parallel processes first, and then timed in turns in this one.
+"""
+
+import multiprocessing
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from itertools import product
+from unittest.mock import patch
+
+import numpy as np
+import torch
+
+from ropebench.benchmark import attention_cases, rotation_cases
+from ropebench.benchmark.case import Case, Shape
+from ropebench.benchmark.measure import time_in_turns
+from ropebench.kernels import attention_launch, rotation_triton, tiles
+from ropebench.kernels.tiles import Tiles
+
+# form: (its case, our contender, a peer to show beside it)
+FORMS = {
+    "rotation": (partial(rotation_cases.rotation, layout="half", backward=False), "triton", "copy"),
+    "prefill": (attention_cases.prefill, "triton", "sdpa-cudnn"),
+    "two-window": (attention_cases.two_window, "triton", None),
+    "rotating": (attention_cases.prefill, "triton-qk", "sdpa-cudnn"),
+    "decode": (attention_cases.decode, "triton", "copy"),
+}
+LENGTHS = (2048, 8192, 32768)
+Candidate = tuple[int | None, ...]
+
+
+def candidates(form: str, head_dim: int) -> list[Candidate]:
+    if form == "rotation":  # (pairs per program, heads per program, warps)
+        return [(pairs, heads, warps) for (pairs, warps), heads in product([(512, 2), (512, 4), (1024, 4), (2048, 4)], (2, 4, 8))]
+    if form == "decode":  # The tiles, then programs per processor.
+        shapes = [(16, 32, 2), (16, 32, 4), (16, 64, 4), (16, 128, 4), (16, 128, 8)]
+        return [(*shape, stages, None, load) for shape, stages, load in product(shapes, (2, 3, 4), (1, 2, 4))]
+    shapes = [(64, 32, 4), (64, 64, 4), (64, 128, 4), (128, 32, 8), (128, 64, 4), (128, 64, 8), (128, 128, 4), (128, 128, 8)]
+    fitting = [(rows, keys, warps) for rows, keys, warps in shapes if rows * (head_dim + keys) <= 6144 * warps]
+    capped = [(*shape, cap) for shape, cap in product(fitting, (None, 128, 168)) if not cap or shape[0] * (head_dim + shape[1]) <= 25 * cap * shape[2]]
+    return [(*shape, stages, cap, 2) for (*shape, cap), stages in product(capped, (2, 3)) if (cap, shape[2]) != (168, 8)]
+
+
+def make_case(form: str, head_dim: int, length: int) -> Case:
+    return FORMS[form][0](Shape(length, head_dim, 32, 8, torch.bfloat16, torch.device("cuda", 0)))
+
+
+def run_with(form: str, case: Case, candidate: Candidate) -> partial:
+    run = case.contenders[FORMS[form][1]]()
+
+    def patched() -> object:
+        if form == "rotation":
+            names = "PAIRS_PER_PROGRAM", "HEADS_PER_PROGRAM", "WARPS"
+            with patch.multiple(rotation_triton, **dict(zip(names, candidate, strict=True))):
+                return run()
+        with (
+            patch.object(tiles, "pick", lambda *_: Tiles(*candidate[:5])),
+            patch.object(attention_launch, "PROGRAMS_PER_PROCESSOR", candidate[5]),
+        ):
+            return run()
+
+    return partial(patched)
+
+
+def check(form: str, head_dim: int, candidate: Candidate) -> str | None:
+    """Compile a candidate into Triton's cache, and say what is wrong with it, if anything."""
+    try:
+        case = make_case(form, head_dim, LENGTHS[1])
+        error = case.error(run_with(form, case, candidate)())
+    except Exception as failure:
+        return repr(failure)[:120]
+    return None if error < 0.01 else f"error {error:.1e}"
+
+
+def main(chosen: list[tuple[str, int]]) -> None:
+    jobs = [(form, head_dim, candidate) for form, head_dim in chosen for candidate in candidates(form, head_dim)]
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+        faults = dict(zip(jobs, pool.map(check, *zip(*jobs, strict=True)), strict=True))
+    for form, head_dim in chosen:
+        print(f"\n{form}, head size {head_dim}: milliseconds at {LENGTHS}")
+        rows: dict[str, list[float]] = {}
+        for length in LENGTHS:
+            case, peer = make_case(form, head_dim, length), FORMS[form][2]
+            runs = {str(c): run_with(form, case, c) for c in candidates(form, head_dim) if not faults[form, head_dim, c]}
+            runs |= {peer: case.contenders[peer]()} if peer else {}
+            for name, (seconds, _) in time_in_turns(runs, torch.device("cuda", 0)).items():
+                rows.setdefault(name, []).append(1e3 * float(np.median(seconds)))
+        for name, times in sorted(rows.items(), key=lambda row: np.prod(row[1])):
+            print(f"  {name:28}", *(f"{time:9.4f}" for time in times), flush=True)
+    for job, fault in faults.items():
+        if fault:
+            print("left out:", job, fault)
+
+
+if __name__ == "__main__":
+    names = sys.argv[1:] or [f"{form}:{head_dim}" for form in FORMS for head_dim in (64, 128)]
+    main([(name.split(":")[0], int(name.split(":")[1])) for name in names])

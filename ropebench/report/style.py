@@ -1,0 +1,79 @@
+"""How every plot looks, and how it is saved."""
+
+import io
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+from ropebench.files import write_atomically
+from ropebench.options import format_length
+
+# Okabe and Ito's palette, then Paul Tol's muted one. Markers tell series apart where colour cannot.
+COLOURS = (
+    *("#000000", "#999999", "#009E73", "#E69F00", "#D55E00", "#56B4E9", "#CC79A7", "#0072B2"),
+    *("#999933", "#332288", "#882255", "#117733", "#44AA99", "#AA4499", "#CC6677"),
+)
+MARKERS = "oxvs^<>D*hPXp8d"
+DASHES = ("-", "--", ":", "-.", (0, (5, 1, 1, 1, 1, 1)), (0, (8, 3)))
+MAX_LENGTH_TICKS = 9
+
+
+def look(index: int) -> dict[str, Any]:
+    return {"color": COLOURS[index % len(COLOURS)], "marker": MARKERS[index % len(MARKERS)]}
+
+
+def paper() -> AbstractContextManager[None]:
+    return matplotlib.rc_context(
+        {
+            "font.size": 9,
+            "axes.titlesize": 10,
+            "axes.spines.top": False,
+            "axes.spines.right": False,
+            "axes.grid": True,
+            "grid.alpha": 0.25,
+            "grid.linewidth": 0.5,
+            "lines.linewidth": 1.5,
+            "lines.markersize": 4.5,
+            "legend.frameon": False,
+            "figure.constrained_layout.use": True,
+            "text.parse_math": False,  # A name with dollar signs is not a formula.
+            "text.usetex": False,
+            "svg.fonttype": "none",
+            "svg.hashsalt": "ropebench",
+        }
+    )
+
+
+def length_axis(axes: Axes, lengths: Iterable[int]) -> None:
+    ticks = sorted(set(lengths))
+    ticks = ticks[:: -(-len(ticks) // MAX_LENGTH_TICKS)]
+    axes.set_xscale("log", base=2)
+    axes.set_xticks(ticks, [format_length(tick) for tick in ticks])
+    axes.xaxis.set_minor_formatter(NullFormatter())
+    axes.set_xlabel("length (tokens)")
+
+
+def log_axis(axes: Axes) -> None:
+    """A logarithmic y axis with plain numbers. Call it after drawing."""
+    axes.set_yscale("log")
+    low, high = axes.get_ylim()
+    steps = range(1, 10) if high < 5 * low else (1, 2, 5) if high < 300 * low else (1,)
+    axes.yaxis.set_major_locator(LogLocator(subs=steps))
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    axes.yaxis.set_minor_formatter(NullFormatter())
+
+
+def save(figure: Figure, stem: Path) -> list[Path]:
+    paths = [stem.with_name(f"{stem.name}.{kind}") for kind in ("png", "svg")]
+    for path in paths:
+        buffer = io.BytesIO()
+        figure.savefig(buffer, format=path.suffix[1:], dpi=200, metadata={"Date": None} if path.suffix == ".svg" else None)
+        figure.set_layout_engine("none")  # Laid out once is enough.
+        write_atomically(path, buffer.getvalue())
+    return paths

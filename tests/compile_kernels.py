@@ -1,0 +1,96 @@
+"""Compile the Triton kernels for GPUs that need not be present, and print what each needs, as JSON lines.
+
+    python tests/compile_kernels.py CAPABILITY [all]
+
+The real launch code runs against a stand-in driver, so the kernels are specialised just as a launch would.
+Each shipped tile size is compiled for a two-window problem, the largest variant; `all` adds the other variants.
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from itertools import product
+from pathlib import Path
+from unittest.mock import Mock
+
+os.environ["TRITON_INTERPRET"] = "0"
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from ropebench import Geometry, Placement, alibi, parse_method
+from ropebench.kernels import attention_launch, attention_triton, rotation_triton
+from ropebench.kernels.problem import Problem
+
+CPU = torch.device("cpu")
+
+
+def compile_instead_of_running(capability):
+    """Returns the list that compiled kernels are appended to."""
+    driver = Mock(get_current_device=lambda: capability, get_current_target=lambda: GPUTarget("cuda", capability, 32))
+    triton.runtime.driver.set_active(driver)
+    attention_launch.card = lambda device: (capability, 132)
+    compiled = []
+    for kernel in (rotation_triton.rotation_kernel, attention_triton.attention_kernel, attention_triton.merge_kernel):
+
+        def run(*args, run=type(kernel).run.__get__(kernel), **options):
+            compiled.append(run(*args, **options | {"warmup": True}))
+
+        kernel.run = run
+    return compiled
+
+
+def resources(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        Path(cubin.name).write_bytes(kernel.asm["cubin"])
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+    registers, stack = (int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK"))
+    wgmma = "wgmma" in kernel.asm["ptx"]
+    return {"kernel": kernel.name, "shared": kernel.metadata.shared, "registers": registers, "spilled": stack, "wgmma": wgmma}
+
+
+def attend(form, head_dim, dtype, method="self-extend", rotary_dim=None, layout="half", padding=None):
+    keys = 2048
+    q = torch.empty(1, 32, 1 if form == "decode" else keys, head_dim, dtype=dtype)
+    k = torch.empty(1, 8, keys, head_dim, dtype=dtype)
+    geometry = Geometry(rotary_dim or head_dim, 1e4, 512)
+    encoding = alibi(32) if method == "alibi" else parse_method(method).encode(geometry, keys)
+    problem = Problem(q, k, k, Placement(encoding, keys, CPU, padding), 0.1, layout, "reference")
+    attention_launch.attend(problem, rotate_keys=form != "prefill")
+
+
+def rotate(head_dim, rotary_dim, dtype, interleaved):
+    x = torch.empty(1, 8, 64, head_dim, dtype=dtype)
+    angles = Placement(parse_method("none").encode(Geometry(rotary_dim, 1e4, 64), 64), 64, CPU).near
+    rotation_triton.rotate((x, x), angles, interleaved, False)
+
+
+def jobs(everything):
+    forms, dims = ("prefill", "rotating", "decode"), (32, 64, 128, 256)
+    for (head_dim, rotary_dim), dtype, interleaved in product([(128, 128), (80, 20)], (torch.bfloat16, torch.float32), (False, True)):
+        yield rotate, (head_dim, rotary_dim, dtype, interleaved)
+    for form, head_dim, dtype in product(forms, dims, (torch.bfloat16, torch.float32)):
+        yield attend, (form, head_dim, dtype)
+    if everything:
+        for form, head_dim in product(forms, dims):
+            yield attend, (form, head_dim, torch.float16, "yarn")
+            yield attend, (form, head_dim, torch.bfloat16, "rerope", head_dim, "interleaved", (5,))
+            yield attend, (form, head_dim, torch.bfloat16, "rerope", head_dim // 4)
+            if form != "rotating":
+                yield attend, (form, head_dim, torch.bfloat16, "alibi")
+        for form, head_dim in product(forms, (80, 96)):
+            yield attend, (form, head_dim, torch.bfloat16)
+
+
+if __name__ == "__main__":
+    compiled = compile_instead_of_running(int(sys.argv[1]))
+    for launch, arguments in jobs("all" in sys.argv):
+        launch(*arguments)
+        for kernel in compiled:
+            print(json.dumps({"case": " ".join(map(str, arguments)), **resources(kernel)}), flush=True)
+        compiled.clear()
