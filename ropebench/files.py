@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -45,6 +46,11 @@ def read_json(path: Path) -> dict[str, Any]:
 def digest(value: object) -> str:
     """A stable 128-bit hash of anything that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def slug(name: str) -> str:
+    """A short piece of a file name, made from any text."""
+    return "-".join(re.findall(r"[a-z0-9]+(?:\.[a-z0-9]+)*", name.lower()))[:48]
 
 
 def check_writable(folder: Path) -> None:

@@ -1,7 +1,6 @@
 """`ropebench kernel-bench`: every case over a grid of shapes, into one long table."""
 
 import os
-import re
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
@@ -15,7 +14,7 @@ from ropebench.benchmark import attention_cases, rotation_cases
 from ropebench.benchmark.case import Case, Shape
 from ropebench.benchmark.measure import measure
 from ropebench.errors import UsageError, choose
-from ropebench.files import check_writable, claim, digest, write_json
+from ropebench.files import check_writable, claim, digest, slug, write_json
 from ropebench.kernels import dispatch
 from ropebench.kernels.matmul import has_fast_matmul
 from ropebench.models import hardware
@@ -70,7 +69,7 @@ def kernel_bench(
         raise UsageError(f"--heads must be a multiple of {GROUP} up to {MAX_HEADS}, and --head-dims even, from 4 to 256.")
     machine = hardware.describe(target)
     grid = {"work": works, "lengths": sizes, "head_dims": dims, "dtypes": list(map(hardware.dtype_name, types)), "heads": heads}
-    folder = Path(out or f"results/kernels-{re.sub(r'[^a-z0-9]+', '-', machine.lower())}-{digest(grid)[:6]}")
+    folder = Path(out or f"results/kernels-{slug(machine)}-{digest(grid)[:6]}")
     check_writable(folder)
 
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The memory profiler would log each start and stop.

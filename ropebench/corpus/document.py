@@ -10,5 +10,12 @@ class Document:
     pieces: Callable[[], Iterable[str]]
     """Yields the text from its start, so that a reader can stop as soon as it has enough."""
 
-    def text(self) -> str:
-        return "".join(self.pieces())
+    def opening(self, characters: int) -> str:
+        """The first characters, or the whole text if it is shorter."""
+        kept, size = [], 0
+        for piece in self.pieces():
+            kept.append(piece)
+            size += len(piece)
+            if size >= characters:
+                break
+        return "".join(kept)[:characters]

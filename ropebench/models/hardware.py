@@ -7,6 +7,7 @@ import torch
 
 from ropebench import __version__
 from ropebench.errors import UsageError, choose
+from ropebench.kernels import dispatch
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -27,6 +28,14 @@ def pick_device(name: str | None) -> torch.device:
 
 def pick_dtype(name: str) -> torch.dtype:
     return DTYPES[choose("dtype", name, DTYPES)]
+
+
+def pick(kernel: str, device: str | None, dtype: str | None) -> tuple[str, torch.device, torch.dtype | None]:
+    """The three options, checked together. With no dtype a CPU takes float32, and a GPU the checkpoint's own."""
+    kernel, target = choose("kernel", kernel, dispatch.KERNELS), pick_device(device)
+    precision = pick_dtype(dtype) if dtype else torch.float32 if target.type == "cpu" else None
+    dispatch.may_fuse(kernel, target, precision or torch.float32)
+    return kernel, target, precision
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -22,6 +22,7 @@ COLOURS = (
 MARKERS = "oxvs^<>D*hPXp8d"
 DASHES = ("-", "--", ":", "-.", (0, (5, 1, 1, 1, 1, 1)), (0, (8, 3)))
 MAX_LENGTH_TICKS = 9
+MAX_COLUMNS = 4
 
 
 def look(index: int) -> dict[str, Any]:
@@ -48,6 +49,19 @@ def paper() -> AbstractContextManager[None]:
             "svg.hashsalt": "ropebench",
         }
     )
+
+
+def panels(count: int, width: float, height: float) -> tuple[Figure, list[Axes]]:
+    columns = min(count, MAX_COLUMNS)
+    rows = -(-count // columns)
+    figure = Figure((columns * width + 1.6, rows * height + 0.6))
+    return figure, [figure.add_subplot(rows, columns, number + 1) for number in range(count)]
+
+
+def mark(axes: Axes, x: float, label: str) -> None:
+    """A dotted vertical line, named above the axes."""
+    axes.axvline(x, color="0.4", linestyle=":", linewidth=1)
+    axes.text(x, 1.01, label, transform=axes.get_xaxis_transform(), ha="center", va="bottom", fontsize=7, color="0.4")
 
 
 def length_axis(axes: Axes, lengths: Iterable[int]) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ropebench.errors import UsageError
-from ropebench.files import read_json
+from ropebench.files import digest, read_json
 from ropebench.rope.encoding import Encoding
 from ropebench.rope.geometry import Geometry
 from ropebench.rope.method import Method
@@ -28,6 +28,9 @@ class LongRope(Method):
         content = read_json(self.file)
         nested = content.get("rope_parameters") or content.get("rope_scaling")
         return content | (nested if isinstance(nested, dict) else {})
+
+    def source_hash(self) -> str:
+        return digest(self._table)
 
     def _positive(self, key: str, value: object) -> float:
         if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:

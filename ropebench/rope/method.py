@@ -22,6 +22,10 @@ class Method(ABC):
     @abstractmethod
     def scale(self, geometry: Geometry, factor: float, length: int) -> Encoding: ...
 
+    def source_hash(self) -> str:
+        """A hash of what the method reads beyond its options, if anything."""
+        return ""
+
     def resolve_factor(self, geometry: Geometry, length: int, factor: float | None) -> float:
         """The factor in force, where None is `auto`."""
         if not self.takes_factor:

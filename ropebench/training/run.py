@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 from ropebench.corpus.sources import open_corpus
 from ropebench.corpus.tokenizer import train_tokenizer
-from ropebench.errors import UsageError, choose
+from ropebench.errors import UsageError
 from ropebench.files import check_writable, claim, digest, read_json, write_atomically, write_json
 from ropebench.kernels import dispatch
 from ropebench.models import checkpoint, hardware
@@ -22,7 +22,7 @@ from ropebench.rope.scaling import Unscaled
 from ropebench.terminal import say
 from ropebench.training.loop import CURVE_COLUMNS, Trainer
 from ropebench.training.recipe import make_recipe, make_shape
-from ropebench.training.split import split_corpus
+from ropebench.corpus.split import split_corpus
 
 MIN_LENGTH, MAX_LENGTH = 32, 128 * 1024
 MAX_STEPS = 10**7
@@ -51,10 +51,8 @@ def train(
     if seed < 0 or (steps is not None and not 1 <= steps <= MAX_STEPS):
         raise UsageError(f"--steps must be from 1 to {MAX_STEPS:,}, and --seed 0 or more.")
     shape, recipe = make_shape(size, key_heads), make_recipe(preset, length, steps)
-    kernel, target = choose("kernel", kernel, dispatch.KERNELS), hardware.pick_device(device)
-    dispatch.may_fuse(kernel, target, hardware.DTYPES["float32"])
-    if out is not None:
-        check_writable(Path(out))
+    kernel, target, _ = hardware.pick(kernel, device, None)
+    check_writable(Path("checkpoints" if out is None else out))
     source = open_corpus(corpus and str(corpus), field)
     pieces, trained_on = split_corpus(source)
     text_hash = hashlib.sha256("".join(pieces).encode()).hexdigest()[:32]

@@ -17,12 +17,7 @@ OPENING = 4096
 
 def _identity(document: Document) -> str:
     """A hash of a document's opening, which finds it again under any name or path."""
-    opening = ""
-    for piece in document.pieces():
-        opening += piece
-        if len(opening) >= OPENING:
-            break
-    return hashlib.sha256(opening[:OPENING].encode()).hexdigest()[:16]
+    return hashlib.sha256(document.opening(OPENING).encode()).hexdigest()[:16]
 
 
 def split_corpus(corpus: Corpus) -> tuple[list[str], dict[str, int]]:

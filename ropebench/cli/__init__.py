@@ -1,0 +1,37 @@
+"""The command line. Each command imports its work when it runs, so that `--help` stays quick."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from ropebench import __version__
+from ropebench.cli import kernels, models, sweeps
+from ropebench.errors import UsageError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (sweeps.sweep, sweeps.plot, sweeps.methods, models.train, models.generate, kernels.kernel_bench):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"ropebench {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _about(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    """How far past its trained length does a RoPE model still work, and with which setting?"""
+
+
+def main() -> None:
+    try:
+        app(prog_name="ropebench")
+    except (UsageError, OSError) as error:
+        from ropebench.terminal import say
+
+        say(f"Error: {error}")
+        sys.exit(2)

@@ -1,0 +1,30 @@
+"""The kernel benchmark's command."""
+
+from typing import Annotated
+
+import typer
+
+from ropebench.cli import shared
+from ropebench.cli.shared import option
+
+WORK = "rotation, interleaved, either with -backward, prefill, two-window, alibi, decode, two-window-decode"
+
+
+def kernel_bench(
+    context: typer.Context,
+    out: shared.Out = None,
+    work: Annotated[str | None, option("LIST", f"Any of {WORK}.", "all")] = None,
+    lengths: Annotated[str | None, option("LIST", "Tokens.", "2k,16k; on a GPU 2k,8k,32k")] = None,
+    head_dims: Annotated[str | None, option("LIST", "Head sizes.", "64; on a GPU 64,128")] = None,
+    dtypes: Annotated[str | None, option("LIST", "Precisions.", "float32,bfloat16; on a GPU bfloat16")] = None,
+    heads: Annotated[int | None, option("N", "Query heads, four to a key head.", "8; on a GPU 32")] = None,
+    device: shared.Device = None,
+) -> None:
+    """Check the kernels against float64, and time them beside their peers."""
+    from ropebench.benchmark import run
+    from ropebench.report import kernel_report, tables
+    from ropebench.terminal import say
+
+    folder = run.kernel_bench(**context.params)
+    tables.show(kernel_report.sections(folder))
+    say(f"Saved in {folder}.")

@@ -1,0 +1,60 @@
+"""Commands that train or run one model."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ropebench.cli import shared
+from ropebench.cli.shared import option
+
+
+def train(
+    context: typer.Context,
+    out: shared.Out = None,
+    size: Annotated[str, option("tiny|small|medium|large", "2, 4, 6 or 8 layers, of width 64, 128, 256 or 512.")] = "small",
+    preset: Annotated[str, option("quick|standard", "quick takes minutes on two cores, and standard under an hour.")] = "standard",
+    base: Annotated[str, option("B", "The RoPE base.")] = "1e4",
+    length: Annotated[str, option("N", "The trained length.")] = "2k",
+    corpus: shared.Corpus = None,
+    field: shared.Field = "text",
+    key_heads: Annotated[int | None, option("N", "Fewer than the query heads groups them.", "as many")] = None,
+    steps: Annotated[int | None, option("N", "Stretch the preset to this many steps.", "the preset's")] = None,
+    kernel: shared.Kernel = "auto",
+    device: shared.Device = None,
+    seed: shared.Seed = 0,
+) -> None:
+    """Train a small RoPE transformer. Repeat the command to resume."""
+    import ropebench
+
+    print(ropebench.train(**context.params))
+
+
+def generate(
+    context: typer.Context,
+    prompts: Annotated[list[str] | None, typer.Argument(metavar="[PROMPT]...", show_default=False)] = None,
+    file: Annotated[list[Path] | None, option("PATH", "A text file to use as a prompt. May repeat.", False)] = None,
+    model: shared.Model = None,
+    method: Annotated[str, option("NAME", "See `ropebench methods`. none is the model as published.")] = "none",
+    base: Annotated[str | None, option("B", "A base that replaces the model's.", "the model's")] = None,
+    factor: Annotated[str, option("auto|S", "auto is (prompt + new tokens) / trained length.")] = "auto",
+    new_tokens: Annotated[str, option("N", "How many tokens to add.")] = "64",
+    temperature: Annotated[float, option("T", "0 always takes the likeliest token.")] = 0.0,
+    trained_length: shared.TrainedLength = None,
+    kernel: shared.Kernel = "auto",
+    device: shared.Device = None,
+    dtype: shared.Dtype = None,
+    seed: shared.Seed = 0,
+) -> None:
+    """Continue prompts under any method. Several prompts give one JSON string a line."""
+    import json
+    import sys
+
+    import ropebench
+    from ropebench.corpus.text_files import read_text
+    from ropebench.terminal import printable
+
+    texts = [*(prompts or ()), *("".join(read_text(path)) for path in file or ())]
+    options = {name: value for name, value in context.params.items() if name not in ("prompts", "file")}
+    for text in ropebench.generate(texts, **options):
+        print(json.dumps(text) if len(texts) > 1 else printable(text) if sys.stdout.isatty() else text)

@@ -1,0 +1,71 @@
+"""Commands that make and read run folders."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ropebench.cli import shared
+from ropebench.cli.shared import option
+
+
+def sweep(
+    context: typer.Context,
+    model: Annotated[list[str] | None, option("NAME|DIR", "A checkpoint folder or a Hugging Face name. May repeat.", "the bundled model")] = None,
+    corpus: shared.Corpus = None,
+    field: shared.Field = "text",
+    methods: Annotated[str, option("LIST", "See `ropebench methods`. The controls none and crop are always added.")] = "ntk,yarn",
+    lengths: Annotated[str, option("LIST", "2k..32k doubles, 2k..8k:1k steps, and 2k,3000 lists. k is 1024.")] = "2k..32k",
+    bases: Annotated[str | None, option("LIST", "Bases that replace the model's, such as 1e4,5e5.", "the model's")] = None,
+    factors: Annotated[str, option("LIST", "auto is length / trained length. A number holds at every length.")] = "auto",
+    tasks: Annotated[str, option("LIST", "Any of text, needle and passkey.")] = "text,needle",
+    samples: Annotated[int, option("N", "Spans of text to score.")] = 6,
+    targets: Annotated[str | None, option("N", "Scored tokens at each span's end.", "512, or half the shortest length")] = None,
+    span: Annotated[str | None, option("N", "Tokens in a sample.", "the longest length")] = None,
+    trained_length: shared.TrainedLength = None,
+    kernel: shared.Kernel = "auto",
+    device: shared.Device = None,
+    dtype: shared.Dtype = None,
+    seed: shared.Seed = 0,
+    out: shared.Out = None,
+) -> None:
+    """Measure perplexity and retrieval over methods and lengths."""
+    import ropebench
+    from ropebench.report import summary, tables
+    from ropebench.runs import load_run
+    from ropebench.terminal import say
+
+    folder = ropebench.sweep(**context.params).attrs["folder"]
+    tables.show(summary.sections(load_run(Path(folder))))
+    say(f"Saved. Draw it with: ropebench plot {shlex.quote(folder)}")
+
+
+def plot(folder: Annotated[Path, typer.Argument(metavar="DIR")] = Path("results")) -> None:
+    """Draw every run in or below a folder, as PNG and SVG."""
+    import ropebench
+    from ropebench.terminal import printable
+
+    for path in ropebench.plot(folder):
+        print(printable(str(path)))
+
+
+def methods() -> None:
+    """List the scaling methods and their options."""
+    from dataclasses import MISSING, fields
+
+    from rich.console import Console
+    from rich.table import Table
+
+    from ropebench.rope.catalog import METHODS, spell_value
+
+    table = Table("method", "what it does", "options", box=None, pad_edge=False)
+    table.columns[0].no_wrap = table.columns[2].no_wrap = True
+    for name, method in METHODS.items():
+        defaults = {field.name: field.default for field in fields(method) if field.name != "logn"}
+        spelt = (f"{key}={'PATH' if v is MISSING else '(derived)' if v is None else spell_value(v)}" for key, v in defaults.items())
+        table.add_row(name, (method.__doc__ or "").partition("\n")[0], "\n".join(spelt))
+    console = Console(markup=False, highlight=False)
+    console.print(table)
+    console.print("\nOptions follow colons, as in yarn:beta_fast=16:truncate=false.")
+    console.print("Every method also takes logn=true, which sharpens queries past the trained length.")

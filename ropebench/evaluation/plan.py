@@ -1,0 +1,95 @@
+"""What a sweep of one model will compute, checked before any of it is."""
+
+import hashlib
+from dataclasses import asdict, dataclass
+from functools import cached_property
+
+import numpy as np
+
+from ropebench.corpus.samples import Sample
+from ropebench.errors import UsageError
+from ropebench.evaluation.needle import Needle
+from ropebench.evaluation.passkey import Passkey
+from ropebench.models.settings import CONTROLS, PUBLISHED, Setting
+from ropebench.evaluation.task import Probe, Task
+from ropebench.evaluation.text import Text
+from ropebench.files import digest
+from ropebench.models.model import Model
+from ropebench.rope.catalog import spell_method
+from ropebench.rope.encoding import Encoding
+from ropebench.runs import SHORT_TEXT, Cell
+
+# Raise this when the same tokens, weights and encoding come to give another result.
+PROTOCOL = 1
+TASKS: dict[str, type[Task]] = {"text": Text, "needle": Needle, "passkey": Passkey}
+
+
+@dataclass(frozen=True)
+class Job:
+    """One task of one cell, over all samples."""
+
+    name: str
+    task: Task
+    length: int
+    shown: int
+    """How many of the input's last tokens the model sees."""
+    encoding: Encoding
+
+    def probe(self, sample: Sample) -> Probe:
+        return self.task.probe(sample, self.length).cropped(self.shown, self.task.model.bos)
+
+    @cached_property
+    def _context(self) -> str:
+        model = self.task.model
+        return digest([PROTOCOL, model.fingerprint, str(model.dtype), asdict(self.encoding)])
+
+    def key(self, probe: Probe) -> str:
+        """Equal keys mean equal results, whichever cell or command asks."""
+        arrays = probe.tokens, *probe.groups
+        content = np.concatenate([[len(array) for array in arrays], *arrays]).astype("<i8").tobytes()
+        return hashlib.sha256(self._context.encode() + content).hexdigest()[:32]
+
+    @property
+    def work(self) -> float:
+        """In proportion to the time of a pass: attention overtakes the other layers near twelve times the width."""
+        return self.shown * (1 + self.shown / (12 * self.task.model.config["hidden_size"]))
+
+
+def reference_length(model: Model, span: int) -> int:
+    return min(model.geometry.trained_length, span)
+
+
+def plan_cells(
+    model: Model, settings: list[Setting], lengths: list[int], tasks: dict[str, Task], samples: list[Sample]
+) -> list[tuple[Cell, list[Job]]]:
+    """The reference first, then both controls and every setting at each length."""
+    reference = reference_length(model, len(samples[0].tokens))
+    shortest = min(reference, lengths[0])
+    for name, task in tasks.items():
+        if (needed := max(map(task.minimum_length, samples))) > shortest:
+            fix = "fewer --targets" if name == "text" else "other --tasks"
+            raise UsageError(f"The {name} task needs {needed} tokens or more, not {shortest}. Use longer lengths or {fix}.")
+    settings = [*CONTROLS, *(setting.canonical(model) for setting in settings)]
+    grid = dict.fromkeys([(PUBLISHED, reference), *((setting, length) for length in lengths for setting in settings)])
+    return [_plan_cell(model, setting, length, reference, tasks) for setting, length in grid]
+
+
+def _plan_cell(model: Model, setting: Setting, length: int, reference: int, tasks: dict[str, Task]) -> tuple[Cell, list[Job]]:
+    shown = setting.visible(model, length)
+    encoding, short = setting.encoding(model, shown), setting.encoding(model, reference, chosen_for=length)
+    jobs = [Job(name, task, length, shown, encoding) for name, task in tasks.items()]
+    if "text" in tasks:
+        jobs.append(Job(SHORT_TEXT, tasks["text"], reference, reference, short))
+    geometry = setting.geometry(model)
+    cell = Cell(
+        model=model.name,
+        setting=setting.label,
+        length=length,
+        method=spell_method(setting.method),
+        base=geometry.base,
+        factor=setting.method.resolve_factor(geometry, length, setting.factor),
+        fixed_factor=setting.factor is not None,
+        encoding=asdict(encoding),
+        short_encoding=asdict(short),
+    )
+    return cell, jobs

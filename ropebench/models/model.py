@@ -1,0 +1,93 @@
+"""A loaded model, whatever its origin, as the tasks see it."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
+from torch import Tensor
+
+from ropebench.files import digest
+from ropebench.kernels.cache import KVCache
+from ropebench.kernels.placement import Placement
+from ropebench.rope.encoding import Encoding
+from ropebench.rope.geometry import Geometry
+
+LOGITS_PER_CHUNK = 1 << 24
+LEAD_IN = 8
+
+Tokens = NDArray[np.int64]
+
+
+class Network(Protocol):
+    def __call__(self, tokens: Tensor, last: int, placement: Placement, kernel: str, caches: Sequence[KVCache]) -> Tensor:
+        """Final states (batch, last, width) of the `last` tokens of (batch, length)."""
+
+    def logits(self, states: Tensor) -> Tensor: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    name: str
+    network: Network
+    geometry: Geometry
+    published: Callable[[int], Encoding]
+    """The encoding that the model ships with, for an input length."""
+    tokenizer: Tokenizer
+    config: dict[str, Any]
+    """The fields of its config that position depends on, and its size."""
+    fingerprint: str
+    device: torch.device
+    dtype: torch.dtype
+    bos: int | None = None
+    stop_tokens: tuple[int, ...] = ()
+    training: dict[str, Any] = field(default_factory=dict)
+    """What `ropebench train` recorded, if it made the model."""
+
+    @cached_property
+    def ordinary_tokens(self) -> Tokens:
+        """Every token of the vocabulary but the special and added ones."""
+        known = set(self.tokenizer.get_vocab(with_added_tokens=False).values())
+        return np.array(sorted(known - set(self.tokenizer.get_added_tokens_decoder()) - {self.bos}))
+
+    def encode(self, text: str) -> list[int]:
+        return self.tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
+
+    def text_after(self, before: list[int], tokens: list[int]) -> str:
+        """The text of `tokens` where they follow others. Alone, some tokenizers drop a first word's space."""
+        lead_in = before[-LEAD_IN:]
+        return self.tokenizer.decode(lead_in + tokens, False)[len(self.tokenizer.decode(lead_in, False)) :]
+
+    @torch.inference_mode()
+    def score(self, tokens: Tokens, scored: Tokens, encoding: Encoding, kernel: str) -> tuple[Tensor, Tensor]:
+        """The loss of the token at each scored position, and whether it was ranked first."""
+        ids, positions = torch.from_numpy(tokens).to(self.device), torch.from_numpy(scored).to(self.device)
+        first = int(scored.min())
+        placement = Placement(encoding, len(tokens) - 1, self.device)
+        states = self.network(ids[None, :-1], len(tokens) - first, placement, kernel, ())[0, positions - first]
+        rows = max(1, LOGITS_PER_CHUNK // self.config["vocab_size"])
+        losses, hits = [], []
+        for chunk, targets in zip(states.split(rows), ids[positions].split(rows), strict=True):
+            logits = self.network.logits(chunk).float()
+            losses.append(F.cross_entropy(logits, targets, reduction="none"))
+            hits.append(logits.argmax(-1) == targets)
+        return torch.cat(losses).cpu().double(), torch.cat(hits).cpu()
+
+
+def fingerprint(files: Iterable[Path]) -> str:
+    """A hash of the files' contents."""
+
+    def hash_file(path: Path) -> str:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    with ThreadPoolExecutor() as pool:
+        return digest(list(pool.map(hash_file, sorted(files))))

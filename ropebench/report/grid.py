@@ -1,0 +1,74 @@
+"""One model's cells, arranged for comparison."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from ropebench.report.metrics import METRICS
+from ropebench.report.statistics import Estimate
+from ropebench.rope.catalog import METHODS
+from ropebench.rope.geometry import Floats, Geometry
+from ropebench.runs import CROP, PUBLISHED, Cell, Run
+
+
+def method_index(method: str) -> int:
+    """A method's place in the table of methods, which fixes its order and colour everywhere."""
+    name = method.partition(":")[0]
+    return list(METHODS).index(name) if name in METHODS else len(METHODS)
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    model: str
+    entry: dict[str, Any]
+    settings: dict[str, dict[int, Cell]]
+    """For each setting's label, its cells by length, both in order."""
+
+    @cached_property
+    def cells(self) -> list[Cell]:
+        return [cell for by_length in self.settings.values() for cell in by_length.values()]
+
+    @property
+    def geometry(self) -> Geometry:
+        return Geometry(**self.entry["geometry"])
+
+    @cached_property
+    def reference(self) -> Cell | None:
+        return self.settings.get(PUBLISHED, {}).get(self.entry["reference_length"])
+
+    @cached_property
+    def lengths(self) -> list[int]:
+        return sorted({cell.length for cell in self.cells})
+
+    @cached_property
+    def samples(self) -> int:
+        """How many samples every cell has. Comparisons use only those, so that all stand on the same text."""
+        return min((len(results) for cell in self.cells for results in cell.results.values()), default=0)
+
+    def has(self, metric: str) -> bool:
+        return any(METRICS[metric].task in cell.results for cell in self.cells)
+
+    def at(self, length: int) -> list[Cell]:
+        return [by_length[length] for by_length in self.settings.values() if length in by_length]
+
+    def crop(self, length: int) -> Cell | None:
+        return self.settings.get(CROP, {}).get(length)
+
+    def estimate(self, metric: str, cell: Cell) -> Estimate | str:
+        measured = METRICS[metric].measure(cell, self.reference, self.samples)
+        return measured if isinstance(measured, str) else measured[0]
+
+    def per_sample(self, metric: str, cell: Cell) -> Floats:
+        return METRICS[metric].per_sample(cell, self.samples)
+
+
+def grids(run: Run) -> list[Grid]:
+    def order(cell: Cell) -> tuple[object, ...]:
+        factor = cell.factor if cell.fixed_factor else 0
+        return cell.setting not in (PUBLISHED, CROP), method_index(cell.method), cell.method, factor, cell.base, cell.length
+
+    found: dict[str, dict[str, dict[int, Cell]]] = {name: {} for name in run.header["models"]}
+    for cell in sorted(run.cells.values(), key=order):
+        if cell.model in found and (cell.results or cell.failures):
+            found[cell.model].setdefault(cell.setting, {})[cell.length] = cell
+    return [Grid(name, run.header["models"][name], settings) for name, settings in found.items() if settings]

@@ -1,0 +1,80 @@
+"""The metrics, each as a ratio of per-sample sums."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from ropebench.report.statistics import Estimate, estimate
+from ropebench.rope.geometry import Floats
+from ropebench.runs import SHORT_TEXT, Cell, Result
+
+MAX_EXPONENT = math.log(np.finfo(np.float64).max)
+
+
+def _loss(result: Result) -> tuple[float, float]:
+    return sum(result["loss"]), sum(result["tokens"])
+
+
+def _bits(result: Result) -> tuple[float, float]:
+    return sum(result["loss"]) / math.log(2), result["bytes"]
+
+
+def _hits(result: Result) -> tuple[float, float]:
+    return sum(result["hits"]), sum(result["tokens"])
+
+
+def _exact(result: Result) -> tuple[float, float]:
+    return sum(hits == size for hits, size in zip(result["hits"], result["tokens"], strict=True)), len(result["tokens"])
+
+
+@dataclass(frozen=True)
+class Metric:
+    task: str
+    ratio: Callable[[Result], tuple[float, float]]
+    bounds: tuple[float, float] = (0, math.inf)
+    higher_is_better: bool = False
+    against_reference: int = 0
+    """1 for this cell's loss minus the reference's, and -1 for the reverse."""
+    exponentiated: bool = False
+
+    def sums(self, cell: Cell, samples: int | None = None) -> tuple[Floats, Floats]:
+        sums, counts = np.array([self.ratio(result) for result in cell.results[self.task][:samples]], dtype=float).T
+        return sums, counts
+
+    def per_sample(self, cell: Cell, samples: int) -> Floats:
+        """On the scale of the loss, for perplexity."""
+        sums, counts = self.sums(cell, samples)
+        return sums / counts
+
+    def measure(self, cell: Cell, reference: Cell | None, samples: int | None = None) -> tuple[Estimate, int] | str:
+        """The estimate and its number of samples, or the reason that there is none."""
+        if self.task not in cell.results:
+            return cell.failures.get(self.task, "not-run")
+        sums, counts = self.sums(cell, samples)
+        if self.against_reference:
+            if reference is None or "text" not in reference.results:
+                return "no-reference"
+            baseline, _ = METRICS["perplexity"].sums(reference, len(sums))
+            sums, counts = self.against_reference * (sums[: len(baseline)] - baseline), counts[: len(baseline)]
+        values = np.clip(estimate(sums, counts), *self.bounds) + 0.0  # Adding zero clears a negative zero.
+        if self.exponentiated:
+            if values[0] > MAX_EXPONENT:
+                return "overflow"
+            with np.errstate(over="ignore"):
+                values = np.exp(values)
+        return Estimate(*map(float, values)), len(sums)
+
+
+UNBOUNDED = (-math.inf, math.inf)
+METRICS = {
+    "perplexity": Metric("text", _loss, exponentiated=True),
+    "bits_per_byte": Metric("text", _bits),
+    "context_gain": Metric("text", _loss, UNBOUNDED, higher_is_better=True, against_reference=-1),
+    "short_context_cost": Metric(SHORT_TEXT, _loss, UNBOUNDED, against_reference=1),
+    "retrieval": Metric("needle", _hits, (0, 1), higher_is_better=True),
+    "retrieval_nll": Metric("needle", _loss),
+    "passkey": Metric("passkey", _exact, (0, 1), higher_is_better=True),
+    "passkey_nll": Metric("passkey", _loss),
+}

@@ -1,0 +1,34 @@
+"""Means and 95% intervals over samples."""
+
+import math
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import stdtrit
+
+from ropebench.rope.geometry import Floats
+
+
+class Estimate(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+
+@cache
+def _t(samples: int) -> float:
+    return float(stdtrit(samples - 1, 0.975))
+
+
+def estimate(sums: Floats, counts: Floats) -> Estimate:
+    """The ratio of the totals, with Student's interval from the per-sample ratios. One sample gives NaN bounds."""
+    value, samples = float(sums.sum() / counts.sum()), len(sums)
+    margin = _t(samples) * float(np.std(sums / counts, ddof=1)) / math.sqrt(samples) if samples > 1 else math.nan
+    return Estimate(value, value - margin, value + margin)
+
+
+def paired_sign(differences: Floats) -> int:
+    """1 or -1 if the interval of the paired differences lies wholly above or below zero, else 0."""
+    _, low, high = estimate(differences, np.ones_like(differences))
+    return (low > 0) - (high < 0)

@@ -1,0 +1,142 @@
+"""Plots of what a sweep measured. Each function returns None if the run has nothing for it."""
+
+import math
+from collections import Counter
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import LogNorm, Normalize
+from matplotlib.figure import Figure
+
+from ropebench.options import format_length, format_number
+from ropebench.report import style
+from ropebench.report.grid import Grid, method_index
+from ropebench.report.metrics import METRICS
+from ropebench.report.statistics import Estimate
+from ropebench.report.summary import format_estimate
+from ropebench.report.verdict import Verdict
+from ropebench.rope.geometry import Floats
+from ropebench.runs import CROP, PUBLISHED, Cell
+
+MAX_SETTINGS = 18
+MAX_LABELLED_CELLS = 10
+MAX_PERPLEXITY = 1e30
+AXIS_LABELS = {"perplexity": "perplexity (lower is better)", "retrieval": "retrieval", "passkey": "exact passkeys"}
+
+
+def drawn_settings(grid: Grid) -> dict[str, dict[str, Any]]:
+    """The settings to draw, each with its line's look. Of too many: the controls, and the best at the longest length."""
+    labels = list(grid.settings)
+    if len(labels) > MAX_SETTINGS:
+        ranking = Verdict(grid).rank(grid.at(grid.lengths[-1]))
+        best = [PUBLISHED, CROP, *(cell.setting for cell in (ranking.order if ranking else ())), *labels]
+        kept = list(dict.fromkeys(best))[:MAX_SETTINGS]
+        labels = [label for label in labels if label in kept]
+    looks, variants = {}, Counter[int]()
+    for label in labels:
+        index = method_index(next(iter(grid.settings[label].values())).method)
+        looks[label] = style.look(index) | {"linestyle": style.DASHES[variants[index] % len(style.DASHES)], "label": label}
+        variants[index] += 1
+    return looks
+
+
+def _estimates(grid: Grid, metric: str, cells: list[Cell | None]) -> Floats:
+    """(3, cells): value, low and high, with NaN where there is none."""
+    found = (grid.estimate(metric, cell) if cell else "" for cell in cells)
+    table = np.array([[math.nan] * 3 if isinstance(item, str) else item for item in found])
+    return np.minimum(table.T, MAX_PERPLEXITY)
+
+
+def against_length(grid: Grid, *metrics: str) -> Figure | None:
+    present = [metric for metric in metrics if grid.has(metric)]
+    if not present:
+        return None
+    looks = drawn_settings(grid)
+    figure = Figure((3.8 * len(present) + 0.9 + 0.06 * min(40, max(map(len, looks))), 3.4))
+    for axes, metric in zip(figure.subplots(1, len(present), squeeze=False)[0], present, strict=True):
+        for number, (label, look) in enumerate(looks.items()):
+            cells = grid.settings[label]
+            value, low, high = _estimates(grid, metric, list(cells.values()))
+            # A small sideways shift keeps the settings' intervals from hiding one another.
+            x = np.array(list(cells)) * 2 ** ((number - (len(looks) - 1) / 2) * min(0.03, 0.25 / len(looks)))
+            axes.plot(x, value, **look)
+            axes.vlines(x, low, high, color=look["color"], alpha=0.45, linewidth=1)
+        trained = grid.geometry.trained_length
+        style.length_axis(axes, [*grid.lengths, trained])
+        style.mark(axes, trained, "trained length")
+        axes.set_ylabel(AXIS_LABELS[metric])
+        if metric == "perplexity":
+            style.log_axis(axes)
+        else:
+            axes.set_ylim(-0.03, 1.03)
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right center", fontsize=8)
+    figure.suptitle(f"{grid.model}: {grid.samples} samples, 95% intervals")
+    return figure
+
+
+def _heat_map(axes: Axes, grid: Grid, values: Floats, rows: list[str], metric: str, norm: Normalize) -> Any:
+    higher_is_better = METRICS[metric].higher_is_better
+    image = axes.imshow(values, cmap="viridis" if higher_is_better else "viridis_r", norm=norm, aspect="auto")
+    step = -(-len(grid.lengths) // 6)
+    axes.set_xticks(range(0, len(grid.lengths), step), map(format_length, grid.lengths[::step]))
+    step = -(-len(rows) // MAX_LABELLED_CELLS)
+    axes.set_yticks(range(0, len(rows), step), rows[::step])
+    axes.grid(False)
+    for (row, column), value in np.ndenumerate(values) if max(values.shape) <= MAX_LABELLED_CELLS else ():
+        if not math.isnan(value):
+            light = (norm(value) > 0.55) == higher_is_better
+            text = format_estimate(metric, Estimate(value, value, value), interval=False)
+            axes.text(column, row, text, ha="center", va="center", fontsize=6.5, color="black" if light else "white")
+    return image
+
+
+def by_depth(grid: Grid) -> Figure | None:
+    if not grid.has("retrieval"):
+        return None
+    labels = list(drawn_settings(grid))
+    depths = next(len(cell.results["needle"][0]["hits"]) for cell in grid.cells if "needle" in cell.results)
+    rows = [f"{depth / depths:.0%} to {(depth + 1) / depths:.0%}" for depth in range(depths)]
+    figure, panels = style.panels(len(labels), 2.5, 2.4)
+    for axes, label in zip(panels, labels, strict=True):
+        values = np.full((depths, len(grid.lengths)), math.nan)
+        for length, cell in grid.settings[label].items():
+            if results := cell.results.get("needle", [])[: grid.samples]:
+                values[:, grid.lengths.index(length)] = np.mean([np.divide(r["hits"], r["tokens"]) for r in results], 0)
+        image = _heat_map(axes, grid, values, rows, "retrieval", Normalize(0, 1))
+        axes.set_title(label)
+        axes.tick_params(labelleft=panels.index(axes) % style.MAX_COLUMNS == 0)
+    figure.colorbar(image, ax=panels, label="retrieval", aspect=30)
+    figure.supxlabel("length (tokens)", fontsize=9)
+    figure.supylabel("depth (0% is the input's start)", fontsize=9)
+    figure.suptitle(f"{grid.model}: retrieval by depth")
+    return figure
+
+
+def by_base(grid: Grid) -> Figure | None:
+    families: dict[str, dict[tuple[float, int], Cell]] = {}
+    for cell in grid.cells:
+        families.setdefault(cell.setting.partition(" base=")[0], {})[cell.base, cell.length] = cell
+    bases = sorted({cell.base for cell in grid.cells})
+    swept = {name: cells for name, cells in families.items() if len({base for base, _ in cells}) > 1}
+    metrics = [metric for metric in AXIS_LABELS if grid.has(metric)]
+    if not swept or not metrics:
+        return None
+    names = list(swept)[: 2 * style.MAX_COLUMNS]
+    figure = Figure((2.6 * len(names) + 1.6, (0.3 * min(len(bases), 12) + 0.9) * len(metrics) + 0.7))
+    for panels, metric in zip(figure.subplots(len(metrics), len(names), squeeze=False), metrics, strict=True):
+        tables = np.array(
+            [[_estimates(grid, metric, [swept[name].get((base, n)) for n in grid.lengths])[0] for base in bases] for name in names]
+        )
+        known = tables[np.isfinite(tables)]
+        norm = LogNorm(known.min(initial=1e30), known.max(initial=1) * 1.01) if metric == "perplexity" and known.size else Normalize(0, 1)
+        for axes, name, values in zip(panels, names, tables, strict=True):
+            image = _heat_map(axes, grid, values, list(map(format_number, bases)), metric, norm)
+            axes.set_title(name)
+        panels[0].set_ylabel("base")
+        bar = figure.colorbar(image, ax=panels, label=metric, aspect=12)
+        if isinstance(norm, LogNorm):
+            style.log_axis(bar.ax)
+    figure.supxlabel("length (tokens)", fontsize=9)
+    figure.suptitle(f"{grid.model}: base against length")
+    return figure
