@@ -35,14 +35,32 @@ Candidate = tuple[int | None, ...]
 
 def candidates(form: str, head_dim: int) -> list[Candidate]:
     if form == "rotation":  # (pairs per program, heads per program, warps)
-        return [(pairs, heads, warps) for (pairs, warps), heads in product([(512, 2), (512, 4), (1024, 4), (2048, 4)], (2, 4, 8))]
+        return [
+            (pairs, heads, warps)
+            for (pairs, warps), heads in product([(512, 2), (512, 4), (1024, 4), (2048, 4)], (2, 4, 8))
+        ]
     if form == "decode":  # The tiles, then programs per processor.
         shapes = [(16, 32, 2), (16, 32, 4), (16, 64, 4), (16, 128, 4), (16, 128, 8)]
         return [(*shape, stages, None, load) for shape, stages, load in product(shapes, (2, 3, 4), (1, 2, 4))]
-    shapes = [(64, 32, 4), (64, 64, 4), (64, 128, 4), (128, 32, 8), (128, 64, 4), (128, 64, 8), (128, 128, 4), (128, 128, 8)]
+    shapes = [
+        (64, 32, 4),
+        (64, 64, 4),
+        (64, 128, 4),
+        (128, 32, 8),
+        (128, 64, 4),
+        (128, 64, 8),
+        (128, 128, 4),
+        (128, 128, 8),
+    ]
     fitting = [(rows, keys, warps) for rows, keys, warps in shapes if rows * (head_dim + keys) <= 6144 * warps]
-    capped = [(*shape, cap) for shape, cap in product(fitting, (None, 128, 168)) if not cap or shape[0] * (head_dim + shape[1]) <= 25 * cap * shape[2]]
-    return [(*shape, stages, cap, 2) for (*shape, cap), stages in product(capped, (2, 3)) if (cap, shape[2]) != (168, 8)]
+    capped = [
+        (*shape, cap)
+        for shape, cap in product(fitting, (None, 128, 168))
+        if not cap or shape[0] * (head_dim + shape[1]) <= 25 * cap * shape[2]
+    ]
+    return [
+        (*shape, stages, cap, 2) for (*shape, cap), stages in product(capped, (2, 3)) if (cap, shape[2]) != (168, 8)
+    ]
 
 
 def make_case(form: str, head_dim: int, length: int) -> Case:
@@ -85,7 +103,9 @@ def main(chosen: list[tuple[str, int]]) -> None:
         rows: dict[str, list[float]] = {}
         for length in LENGTHS:
             case, peer = make_case(form, head_dim, length), FORMS[form][2]
-            runs = {str(c): run_with(form, case, c) for c in candidates(form, head_dim) if not faults[form, head_dim, c]}
+            runs = {
+                str(c): run_with(form, case, c) for c in candidates(form, head_dim) if not faults[form, head_dim, c]
+            }
             runs |= {peer: case.contenders[peer]()} if peer else {}
             for name, (seconds, _) in time_in_turns(runs, torch.device("cuda", 0)).items():
                 rows.setdefault(name, []).append(1e3 * float(np.median(seconds)))

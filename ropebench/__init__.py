@@ -13,7 +13,9 @@ if TYPE_CHECKING:
     from ropebench.kernels.embedding import RotaryEmbedding as RotaryEmbedding
     from ropebench.kernels.placement import Placement as Placement
     from ropebench.kernels.rotation import apply_rope as apply_rope
+    from ropebench.models.explanation import explain as explain
     from ropebench.models.generation import generate as generate
+    from ropebench.report.exporting import export as export
     from ropebench.report.plots import plot as plot
     from ropebench.rope.catalog import parse_method as parse_method
     from ropebench.rope.encoding import Encoding as Encoding
@@ -31,6 +33,8 @@ _HOMES = {
     "Placement": "kernels.placement",
     "apply_rope": "kernels.rotation",
     "generate": "models.generation",
+    "explain": "models.explanation",
+    "export": "report.exporting",
     "plot": "report.plots",
     "parse_method": "rope.catalog",
     "Encoding": "rope.encoding",

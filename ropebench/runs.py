@@ -85,4 +85,6 @@ def _load_cell(path: Path) -> Cell:
     try:
         return Cell(**read_json(path))
     except (UsageError, TypeError) as error:
-        raise UsageError(f"The record {path} is damaged. Delete it, and repeat the sweep to compute it again.") from error
+        raise UsageError(
+            f"The record {path} is damaged. Delete it, and repeat the sweep to compute it again."
+        ) from error

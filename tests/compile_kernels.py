@@ -51,7 +51,13 @@ def resources(kernel):
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
     registers, stack = (int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK"))
     wgmma = "wgmma" in kernel.asm["ptx"]
-    return {"kernel": kernel.name, "shared": kernel.metadata.shared, "registers": registers, "spilled": stack, "wgmma": wgmma}
+    return {
+        "kernel": kernel.name,
+        "shared": kernel.metadata.shared,
+        "registers": registers,
+        "spilled": stack,
+        "wgmma": wgmma,
+    }
 
 
 def attend(form, head_dim, dtype, method="self-extend", rotary_dim=None, layout="half", padding=None):
@@ -72,7 +78,9 @@ def rotate(head_dim, rotary_dim, dtype, interleaved):
 
 def jobs(everything):
     forms, dims = ("prefill", "rotating", "decode"), (32, 64, 128, 256)
-    for (head_dim, rotary_dim), dtype, interleaved in product([(128, 128), (80, 20)], (torch.bfloat16, torch.float32), (False, True)):
+    for (head_dim, rotary_dim), dtype, interleaved in product(
+        [(128, 128), (80, 20)], (torch.bfloat16, torch.float32), (False, True)
+    ):
         yield rotate, (head_dim, rotary_dim, dtype, interleaved)
     for form, head_dim, dtype in product(forms, dims, (torch.bfloat16, torch.float32)):
         yield attend, (form, head_dim, dtype)

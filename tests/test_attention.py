@@ -62,7 +62,9 @@ def test_awkward_heads(dtype, form, head_dim, rotary_dim, layout, method):
     q, k, v = inputs(2, 1, 3 if form == "decode" else keys, keys, head_dim, dtype)
     encoding = encode(method, rotary_dim, keys, 2)
     problem = Problem(q, k, v, Placement(encoding, keys, DEVICE), head_dim**-0.5, layout, kernel)
-    got = attention_reference.blocked(problem) if kernel == "reference" else attend(problem, form != "keys rotated first")
+    got = (
+        attention_reference.blocked(problem) if kernel == "reference" else attend(problem, form != "keys rotated first")
+    )
     assert_close(got, oracle.attention(q, k, v, encoding, layout))
 
 
@@ -170,7 +172,10 @@ def test_auto_leaves_a_kernel_that_fails_its_check(monkeypatch):
 
 @oracle.needs_triton
 def test_the_kernels_that_ran_are_recorded():
-    for kernel, expected in [("fused", {"rotation:triton", "attention:triton"}), ("reference", {"rotation:reference", "attention:sdpa"})]:
+    for kernel, expected in [
+        ("fused", {"rotation:triton", "attention:triton"}),
+        ("reference", {"rotation:reference", "attention:sdpa"}),
+    ]:
         with dispatch.recording() as used:
             attention(*inputs(1, 1, 20, 20, 32), encode("none", 32, 20, 1), kernel=kernel)
         assert used == expected

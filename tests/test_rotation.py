@@ -27,7 +27,9 @@ def test_known_values(kernel, layout, expected):
     ("heads", "key_heads", "length", "head_dim", "rotary_dim"),
     [(3, 1, 423, 96, 6), (6, 2, 33, 128, 128), (2, 2, 1, 128, 96), (5, 5, 19, 81, 80), (1, 1, 9, 256, 256)],
 )
-def test_matches_float64_near_position_one_million(kernel, layout, dtype, heads, key_heads, length, head_dim, rotary_dim):
+def test_matches_float64_near_position_one_million(
+    kernel, layout, dtype, heads, key_heads, length, head_dim, rotary_dim
+):
     oracle.skip_if_interpreted_bfloat16(kernel, dtype)
     q = randn(2, length, heads, head_dim, dtype=dtype).transpose(1, 2)
     k = randn(2, key_heads, length, head_dim, dtype=dtype, seed=1)
@@ -35,7 +37,10 @@ def test_matches_float64_near_position_one_million(kernel, layout, dtype, heads,
     results = apply_rope(q, k, positions, frequencies(rotary_dim), layout=layout, kernel=kernel)
     for x, result in zip((q, k), results, strict=True):
         assert result.dtype == dtype
-        assert relative_error(result, oracle.rotate(x, positions, frequencies(rotary_dim), layout)) < torch.finfo(dtype).eps
+        assert (
+            relative_error(result, oracle.rotate(x, positions, frequencies(rotary_dim), layout))
+            < torch.finfo(dtype).eps
+        )
         assert torch.equal(result[..., rotary_dim:], x[..., rotary_dim:])
 
 

@@ -42,7 +42,9 @@ def _problem(shape: Shape, rule: Method | Encoding, queries: int | None = None) 
     k, v = shape.random(shape.key_heads), shape.random(shape.key_heads)
     if queries:  # Laid out as a cache is.
         k, v = k.contiguous(), v.contiguous()
-    return Problem(shape.random(shape.heads, queries), k, v, Placement(rule, shape.length, shape.device), shape.head_dim**-0.5)
+    return Problem(
+        shape.random(shape.heads, queries), k, v, Placement(rule, shape.length, shape.device), shape.head_dim**-0.5
+    )
 
 
 def _case(shape: Shape, problem: Problem, others: Contenders, flops: float | None = None) -> Case:
@@ -129,7 +131,9 @@ def prefill(shape: Shape) -> Case:
         shape.require_gpu()
         from flash_attn import flash_attn_func
 
-        return lambda: flash_attn_func(*(x.transpose(1, 2) for x in (*problem.near(), problem.v)), causal=True).transpose(1, 2)
+        return lambda: flash_attn_func(
+            *(x.transpose(1, 2) for x in (*problem.near(), problem.v)), causal=True
+        ).transpose(1, 2)
 
     others: Contenders = {"triton-qk": partial(_fully_fused, shape, problem)}
     others |= {f"sdpa-{name}": partial(_sdpa, shape, name, problem.near, problem.v) for name in BACKENDS}

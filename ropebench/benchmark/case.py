@@ -26,7 +26,9 @@ class Shape:
 
     def random(self, heads: int, length: int | None = None) -> Tensor:
         """(1, heads, length, head_dim), laid out as a model's projections give it."""
-        return torch.randn(1, length or self.length, heads, self.head_dim, dtype=self.dtype, device=self.device).transpose(1, 2)
+        return torch.randn(
+            1, length or self.length, heads, self.head_dim, dtype=self.dtype, device=self.device
+        ).transpose(1, 2)
 
     def require_gpu(self) -> None:
         if self.device.type != "cuda":

@@ -75,7 +75,10 @@ def _peak_bytes(run: Run, device: torch.device) -> int:
         before = torch.cuda.memory_allocated()
         run()
         return torch.cuda.max_memory_allocated() - before
-    with warnings.catch_warnings(action="ignore"), profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
+    with (
+        warnings.catch_warnings(action="ignore"),
+        profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace,
+    ):
         run()
     assert trace.profiler is not None and trace.profiler.kineto_results is not None
     events = [event for event in trace.profiler.kineto_results.events() if event.name() == "[memory]"]

@@ -62,13 +62,24 @@ def kernel_bench(
         raise UsageError("TRITON_INTERPRET is set, and the interpreter is never timed. Unset it.")
     defaults = DEFAULTS[target.type]
     works = [choose("work", name, WORK) for name in split(work or WORK)]
-    sizes, dims = parse_lengths(lengths or defaults["lengths"]), parse_lengths(head_dims or defaults["head_dims"], "--head-dims")
+    sizes, dims = (
+        parse_lengths(lengths or defaults["lengths"]),
+        parse_lengths(head_dims or defaults["head_dims"], "--head-dims"),
+    )
     types = [hardware.pick_dtype(name) for name in split(dtypes or defaults["dtypes"])]
     heads = int(defaults["heads"]) if heads is None else heads
     if not 0 < heads <= MAX_HEADS or heads % GROUP or any(dim % 2 or not 4 <= dim <= 256 for dim in dims):
-        raise UsageError(f"--heads must be a multiple of {GROUP} up to {MAX_HEADS}, and --head-dims even, from 4 to 256.")
+        raise UsageError(
+            f"--heads must be a multiple of {GROUP} up to {MAX_HEADS}, and --head-dims even, from 4 to 256."
+        )
     machine = hardware.describe(target)
-    grid = {"work": works, "lengths": sizes, "head_dims": dims, "dtypes": list(map(hardware.dtype_name, types)), "heads": heads}
+    grid = {
+        "work": works,
+        "lengths": sizes,
+        "head_dims": dims,
+        "dtypes": list(map(hardware.dtype_name, types)),
+        "heads": heads,
+    }
     folder = Path(out or f"results/kernels-{slug(machine)}-{digest(grid)[:6]}")
     check_writable(folder)
 

@@ -10,7 +10,16 @@ from ropebench.cli import kernels, models, sweeps
 from ropebench.errors import UsageError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (sweeps.sweep, sweeps.plot, sweeps.methods, models.train, models.generate, kernels.kernel_bench):
+for command in (
+    sweeps.sweep,
+    sweeps.plot,
+    sweeps.export,
+    sweeps.methods,
+    models.explain,
+    models.train,
+    models.generate,
+    kernels.kernel_bench,
+):
     app.command()(command)
 
 

@@ -9,11 +9,35 @@ from ropebench.cli import shared
 from ropebench.cli.shared import option
 
 
+def explain(
+    source: Annotated[str, typer.Argument(metavar="CONFIG|DIR|NAME")],
+    length: Annotated[str | None, option("N", "The input length to describe.", "the config's longest")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="One object for each kind of layer.")] = False,
+) -> None:
+    """Say which scaling a config turns on, and what looks mistaken."""
+    import json
+
+    from ropebench.models import explanation
+    from ropebench.terminal import printable
+
+    layers = explanation.explain(source, length)
+    if as_json:
+        print(json.dumps(layers, indent=1))
+        return
+    headings = ([f"Layers of the kind {layer['layer_type']}:"] if layer["layer_type"] else [] for layer in layers)
+    parts = ("\n".join(heading + explanation.sentences(layer)) for heading, layer in zip(headings, layers, strict=True))
+    print(printable("\n\n".join(parts)))
+
+
 def train(
     context: typer.Context,
     out: shared.Out = None,
-    size: Annotated[str, option("tiny|small|medium|large", "2, 4, 6 or 8 layers, of width 64, 128, 256 or 512.")] = "small",
-    preset: Annotated[str, option("quick|standard", "quick takes minutes on two cores, and standard under an hour.")] = "standard",
+    size: Annotated[
+        str, option("tiny|small|medium|large", "2, 4, 6 or 8 layers, of width 64, 128, 256 or 512.")
+    ] = "small",
+    preset: Annotated[
+        str, option("quick|standard", "quick takes minutes on two cores, and standard under an hour.")
+    ] = "standard",
     base: Annotated[str, option("B", "The RoPE base.")] = "1e4",
     length: Annotated[str, option("N", "The trained length.")] = "2k",
     corpus: shared.Corpus = None,

@@ -11,7 +11,9 @@ def option(metavar: str, text: str, default: str | bool = True) -> Any:
     return typer.Option(metavar=metavar, help=text, show_default=default)
 
 
-Corpus = Annotated[str | None, option("PATH", "A text file, a folder, JSON Lines, Parquet, or hf:NAME.", "SymPy's source")]
+Corpus = Annotated[
+    str | None, option("PATH", "A text file, a folder, JSON Lines, Parquet, or hf:NAME.", "SymPy's source")
+]
 Field = Annotated[str, option("NAME", "The field of each record that holds its text.")]
 Model = Annotated[str | None, option("NAME|DIR", "A checkpoint folder or a Hugging Face name.", "the bundled model")]
 TrainedLength = Annotated[str | None, option("N", "Override the trained length.", "from the config")]

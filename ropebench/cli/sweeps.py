@@ -12,16 +12,29 @@ from ropebench.cli.shared import option
 
 def sweep(
     context: typer.Context,
-    model: Annotated[list[str] | None, option("NAME|DIR", "A checkpoint folder or a Hugging Face name. May repeat.", "the bundled model")] = None,
+    model: Annotated[
+        list[str] | None,
+        option("NAME|DIR", "A checkpoint folder or a Hugging Face name. May repeat.", "the bundled model"),
+    ] = None,
     corpus: shared.Corpus = None,
     field: shared.Field = "text",
-    methods: Annotated[str, option("LIST", "See `ropebench methods`. The controls none and crop are always added.")] = "ntk,yarn",
-    lengths: Annotated[str, option("LIST", "2k..32k doubles, 2k..8k:1k steps, and 2k,3000 lists. k is 1024.")] = "2k..32k",
-    bases: Annotated[str | None, option("LIST", "Bases that replace the model's, such as 1e4,5e5.", "the model's")] = None,
-    factors: Annotated[str, option("LIST", "auto is length / trained length. A number holds at every length.")] = "auto",
+    methods: Annotated[
+        str, option("LIST", "See `ropebench methods`. The controls none and crop are always added.")
+    ] = "ntk,yarn",
+    lengths: Annotated[
+        str, option("LIST", "2k..32k doubles, 2k..8k:1k steps, and 2k,3000 lists. k is 1024.")
+    ] = "2k..32k",
+    bases: Annotated[
+        str | None, option("LIST", "Bases that replace the model's, such as 1e4,5e5.", "the model's")
+    ] = None,
+    factors: Annotated[
+        str, option("LIST", "auto is length / trained length. A number holds at every length.")
+    ] = "auto",
     tasks: Annotated[str, option("LIST", "Any of text, needle and passkey.")] = "text,needle",
     samples: Annotated[int, option("N", "Spans of text to score.")] = 6,
-    targets: Annotated[str | None, option("N", "Scored tokens at each span's end.", "512, or half the shortest length")] = None,
+    targets: Annotated[
+        str | None, option("N", "Scored tokens at each span's end.", "512, or half the shortest length")
+    ] = None,
     span: Annotated[str | None, option("N", "Tokens in a sample.", "the longest length")] = None,
     trained_length: shared.TrainedLength = None,
     kernel: shared.Kernel = "auto",
@@ -50,6 +63,24 @@ def plot(folder: Annotated[Path, typer.Argument(metavar="DIR")] = Path("results"
         print(printable(str(path)))
 
 
+def export(
+    context: typer.Context,
+    folder: Annotated[Path, typer.Argument(metavar="DIR")],
+    length: Annotated[str, option("N", "A length that the run measured.")],
+    to: Annotated[str, option("transformers|vllm|sglang|llama.cpp", "The engine.")],
+    method: Annotated[str | None, option("NAME", "A method, or a setting as the table names it.", "the best")] = None,
+    model: Annotated[str | None, option("NAME", "Which model, if the run has several.", False)] = None,
+) -> None:
+    """Write a measured setting for an engine, exactly or not at all."""
+    import ropebench
+    from ropebench.terminal import printable, say
+
+    result = ropebench.export(**context.params)
+    print(printable(result.text))
+    for note in result.notes:
+        say(note)
+
+
 def methods() -> None:
     """List the scaling methods and their options."""
     from dataclasses import MISSING, fields
@@ -63,7 +94,10 @@ def methods() -> None:
     table.columns[0].no_wrap = table.columns[2].no_wrap = True
     for name, method in METHODS.items():
         defaults = {field.name: field.default for field in fields(method) if field.name != "logn"}
-        spelt = (f"{key}={'PATH' if v is MISSING else '(derived)' if v is None else spell_value(v)}" for key, v in defaults.items())
+        spelt = (
+            f"{key}={'PATH' if v is MISSING else '(derived)' if v is None else spell_value(v)}"
+            for key, v in defaults.items()
+        )
         table.add_row(name, (method.__doc__ or "").partition("\n")[0], "\n".join(spelt))
     console = Console(markup=False, highlight=False)
     console.print(table)

@@ -15,9 +15,11 @@ from ropebench.options import format_length
 
 def describe_model(model: Model, samples: list[Sample]) -> dict[str, Any]:
     return {
+        "source": model.source,
         "hash": model.fingerprint,
         "geometry": asdict(model.geometry),
         "reference_length": reference_length(model, len(samples[0].tokens)),
+        "published": asdict(model.published),
         "config": model.config,
         "samples": [{"document": sample.document, "hash": sample.hash} for sample in samples],
     }
@@ -32,13 +34,17 @@ def default_folder(name: str, entry: dict[str, Any], settings: dict[str, Any]) -
 def open_run(folder: Path, name: str, entry: dict[str, Any], settings: dict[str, Any]) -> runs.Run:
     """The folder's run, or a new one, with this model entered in its header. Nothing is written."""
     if not (folder / runs.RUN).exists():
-        if clash := next((file for file in ("summary.csv", "summary.md", runs.CELLS) if (folder / file).exists()), None):
+        if clash := next(
+            (file for file in ("summary.csv", "summary.md", runs.CELLS) if (folder / file).exists()), None
+        ):
             raise UsageError(f"{folder} has a {clash} that is not a sweep's. Choose another --out.")
         return runs.Run(folder, {"format": runs.FORMAT, "settings": settings, "models": {name: entry}}, {})
     run = runs.load_run(folder)
 
     def refuse(difference: str) -> UsageError:
-        return UsageError(f"{folder} holds a run with {difference}. Unlike results never share a table: choose another --out.")
+        return UsageError(
+            f"{folder} holds a run with {difference}. Unlike results never share a table: choose another --out."
+        )
 
     for key, value in settings.items():
         if (held := run.header["settings"].get(key)) != value:
@@ -51,5 +57,6 @@ def open_run(folder: Path, name: str, entry: dict[str, Any], settings: dict[str,
         raise refuse(f"the trained length {stored['geometry']['trained_length']}")
     if any(old["hash"] != new["hash"] for old, new in zip(stored["samples"], entry["samples"], strict=False)):
         raise refuse("other text in its samples")
+    stored["source"] = entry["source"]
     stored["samples"] = max(stored["samples"], entry["samples"], key=len)
     return run

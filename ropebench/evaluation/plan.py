@@ -10,11 +10,11 @@ from ropebench.corpus.samples import Sample
 from ropebench.errors import UsageError
 from ropebench.evaluation.needle import Needle
 from ropebench.evaluation.passkey import Passkey
-from ropebench.models.settings import CONTROLS, PUBLISHED, Setting
 from ropebench.evaluation.task import Probe, Task
 from ropebench.evaluation.text import Text
 from ropebench.files import digest
 from ropebench.models.model import Model
+from ropebench.models.settings import CONTROLS, PUBLISHED, Setting
 from ropebench.rope.catalog import spell_method
 from ropebench.rope.encoding import Encoding
 from ropebench.runs import SHORT_TEXT, Cell
@@ -68,13 +68,17 @@ def plan_cells(
     for name, task in tasks.items():
         if (needed := max(map(task.minimum_length, samples))) > shortest:
             fix = "fewer --targets" if name == "text" else "other --tasks"
-            raise UsageError(f"The {name} task needs {needed} tokens or more, not {shortest}. Use longer lengths or {fix}.")
+            raise UsageError(
+                f"The {name} task needs {needed} tokens or more, not {shortest}. Use longer lengths or {fix}."
+            )
     settings = [*CONTROLS, *(setting.canonical(model) for setting in settings)]
     grid = dict.fromkeys([(PUBLISHED, reference), *((setting, length) for length in lengths for setting in settings)])
     return [_plan_cell(model, setting, length, reference, tasks) for setting, length in grid]
 
 
-def _plan_cell(model: Model, setting: Setting, length: int, reference: int, tasks: dict[str, Task]) -> tuple[Cell, list[Job]]:
+def _plan_cell(
+    model: Model, setting: Setting, length: int, reference: int, tasks: dict[str, Task]
+) -> tuple[Cell, list[Job]]:
     shown = setting.visible(model, length)
     encoding, short = setting.encoding(model, shown), setting.encoding(model, reference, chosen_for=length)
     jobs = [Job(name, task, length, shown, encoding) for name, task in tasks.items()]

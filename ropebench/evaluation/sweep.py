@@ -13,12 +13,13 @@ from ropebench.errors import UsageError, choose
 from ropebench.evaluation.execute import execute
 from ropebench.evaluation.folder import default_folder, describe_model, open_run
 from ropebench.evaluation.plan import PROTOCOL, TASKS, plan_cells, reference_length
-from ropebench.models.settings import parse_settings
 from ropebench.files import check_writable, claim
 from ropebench.models import hardware
 from ropebench.models.loading import load_model
+from ropebench.models.settings import parse_settings
 from ropebench.options import Listed, format_length, format_number, parse_length, parse_lengths, split
 from ropebench.report.summary import write_summary
+from ropebench.rope.published import METHOD_NAMES
 from ropebench.terminal import say
 
 DEFAULT_TARGETS = 512
@@ -63,10 +64,12 @@ def sweep(
     if seed < 0:
         raise UsageError(f"--seed must be 0 or more, not {seed}.")
     if len(settings) * len(sizes) > MAX_CELLS:
-        raise UsageError(f"That is {len(settings) * len(sizes):,} cells, and the limit is {MAX_CELLS:,}. Split the sweep.")
+        raise UsageError(
+            f"That is {len(settings) * len(sizes):,} cells, and the limit is {MAX_CELLS:,}. Split the sweep."
+        )
     kernel, target, precision = hardware.pick(kernel, device, dtype)
     check_writable(Path("results" if out is None else out))
-    text = open_corpus(corpus and str(corpus), field)
+    text = open_corpus(corpus, field)
 
     with ExitStack() as stack:
         folder = None
@@ -77,6 +80,11 @@ def sweep(
                 f"{loaded.name}: trained length {format_length(geometry.trained_length)}, base {format_number(geometry.base)}, "
                 f"{geometry.rotary_dim} rotary dimensions; {hardware.dtype_name(precision)} on {hardware.describe(target)}."
             )
+            if (shipped := loaded.published).kind != "default":
+                say(
+                    f"It ships with {METHOD_NAMES[shipped.kind]} scaling, at factor {format_number(shipped.factor)}. "
+                    "The controls keep that, and every method replaces it."
+                )
             drawn, report = draw_samples(unseen(text, loaded.training), loaded.encode, span, samples)
             scored = scored or max(1, min(DEFAULT_TARGETS, min(sizes[0], reference_length(loaded, span)) // 2))
             built = {name: TASKS[name](loaded, seed, scored) for name in task_names}

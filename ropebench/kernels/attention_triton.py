@@ -120,7 +120,9 @@ def _band(
     if PAIRS > 0:
         q = _turn(q, query_table, positions, live, PAIRS, INTERLEAVED)
     KEY_PAIRS: tl.constexpr = PAIRS if ROTATE_KEYS else 0
-    state = _visit(state, q, band, block, clear_begin, clear_end, 0, 0, False, ALIBI, KEY_PAIRS, INTERLEAVED, BLOCK_KEYS)
+    state = _visit(
+        state, q, band, block, clear_begin, clear_end, 0, 0, False, ALIBI, KEY_PAIRS, INTERLEAVED, BLOCK_KEYS
+    )
     gap = clear_end - clear_begin
     return _visit(state, q, band, block, begin, end, clear_begin, gap, True, ALIBI, KEY_PAIRS, INTERLEAVED, BLOCK_KEYS)
 

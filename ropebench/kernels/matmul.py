@@ -4,7 +4,10 @@ from functools import cache
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+
+# With fewer rows, oneDNN's repacking of the weights costs more than it saves.
+MIN_ROWS = 16
 
 
 @cache
@@ -21,6 +24,12 @@ def has_fast_matmul(dtype: torch.dtype) -> bool:
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, through oneDNN where that is faster. The operator is private, and has no gradient."""
-    if x.is_cpu and has_fast_matmul(x.dtype) and not (torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)):
+    needs_grad = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
+    if x.is_cpu and has_fast_matmul(x.dtype) and x.numel() >= MIN_ROWS * x.shape[-1] and not needs_grad:
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return F.linear(x, weight, bias)
+
+
+class Linear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight, self.bias)

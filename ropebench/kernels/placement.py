@@ -29,6 +29,13 @@ class Placement:
         self.positions = (torch.arange(length, device=device) - self.first_real[:, None]).clamp_(min=0)
         self._frequencies = torch.tensor(encoding.frequencies, dtype=torch.float64, device=device)
         self.near = self._angles(self.positions)
+        self._others: dict[Encoding, Placement] = {}
+
+    def under(self, encoding: Encoding) -> "Placement":
+        """The same tokens under another encoding, for layers that keep their own."""
+        if encoding not in self._others:
+            self._others[encoding] = Placement(encoding, self.length, self.device, self.padding)
+        return self._others[encoding]
 
     def _angles(self, positions: Tensor) -> Angles:
         return Angles(positions, self._frequencies, self.encoding.attention_factor)

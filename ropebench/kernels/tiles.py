@@ -19,14 +19,34 @@ DECODE_ROWS = 16
 #   rotating   K is rotated inside the loop
 #   decode     at most DECODE_ROWS (query, head) pairs for each key head
 HOPPER = {
-    "prefill": {32: Tiles(128, 64, 4, 3), 64: Tiles(128, 64, 4, 3), 128: Tiles(128, 128, 8, 3), 256: Tiles(128, 64, 8, 2)},
-    "rotating": {32: Tiles(128, 64, 8, 3), 64: Tiles(128, 64, 8, 3), 128: Tiles(128, 64, 8, 3), 256: Tiles(64, 32, 8, 2)},
+    "prefill": {
+        32: Tiles(128, 64, 4, 3),
+        64: Tiles(128, 64, 4, 3),
+        128: Tiles(128, 128, 8, 3),
+        256: Tiles(128, 64, 8, 2),
+    },
+    "rotating": {
+        32: Tiles(128, 64, 8, 3),
+        64: Tiles(128, 64, 8, 3),
+        128: Tiles(128, 64, 8, 3),
+        256: Tiles(64, 32, 8, 2),
+    },
     "decode": {32: Tiles(16, 64, 4, 3), 64: Tiles(16, 64, 4, 3), 128: Tiles(16, 64, 4, 3), 256: Tiles(16, 32, 4, 3)},
 }
 # Every other card. These fit the 99 KiB of shared memory that the smallest of them has.
 AMPERE = {
-    "prefill": {32: Tiles(128, 64, 8, 3), 64: Tiles(128, 64, 8, 3), 128: Tiles(128, 32, 8, 3), 256: Tiles(32, 32, 8, 2)},
-    "rotating": {32: Tiles(128, 32, 8, 2), 64: Tiles(128, 32, 8, 2), 128: Tiles(64, 32, 8, 2), 256: Tiles(32, 16, 8, 2)},
+    "prefill": {
+        32: Tiles(128, 64, 8, 3),
+        64: Tiles(128, 64, 8, 3),
+        128: Tiles(128, 32, 8, 3),
+        256: Tiles(32, 32, 8, 2),
+    },
+    "rotating": {
+        32: Tiles(128, 32, 8, 2),
+        64: Tiles(128, 32, 8, 2),
+        128: Tiles(64, 32, 8, 2),
+        256: Tiles(32, 16, 8, 2),
+    },
     "decode": {32: Tiles(16, 64, 4, 3), 64: Tiles(16, 64, 4, 2), 128: Tiles(16, 32, 4, 2), 256: Tiles(16, 32, 8, 2)},
 }
 FLOAT32 = {32: Tiles(64, 32, 4, 2), 64: Tiles(64, 32, 4, 2), 128: Tiles(32, 32, 4, 1), 256: Tiles(16, 16, 4, 1)}

@@ -10,12 +10,12 @@ from tokenizers import Tokenizer
 
 from ropebench.errors import UsageError
 from ropebench.files import read_json, write_atomically, write_json
+from ropebench.models.configs import CONFIG
 from ropebench.models.small import NORM_EPSILON, Shape, Transformer
 from ropebench.rope.geometry import Geometry
 
 FORMAT = 1
-BUNDLED = Path(__file__).parent / "bundled"
-CONFIG, WEIGHTS, TOKENIZER, TRAINING = "config.json", "model.safetensors", "tokenizer.json", "training.json"
+WEIGHTS, TOKENIZER, TRAINING = "model.safetensors", "tokenizer.json", "training.json"
 
 # What the small transformer is, in the words of a Llama config.
 ARCHITECTURE = {

@@ -41,7 +41,10 @@ def generate(
     room = setting.visible(loaded, 2**62) - count
     if room <= len(start):
         raise UsageError(f"With crop, --new-tokens must leave room for a prompt within {room + count} tokens.")
-    rows = [start + loaded.encode(text)[len(start) - room :] for text in ([prompts] if isinstance(prompts, str) else prompts)]
+    rows = [
+        start + loaded.encode(text)[len(start) - room :]
+        for text in ([prompts] if isinstance(prompts, str) else prompts)
+    ]
     if not rows or not all(rows):
         raise UsageError("There is nothing to continue. Give a prompt that is not empty.")
     # A row's neighbours must not change its encoding, so only rows with equal ones share a batch.
@@ -58,7 +61,13 @@ def generate(
 
 @torch.inference_mode()
 def decode(
-    model: Model, rows: list[list[int]], encoding: Encoding, count: int, kernel: str, temperature: float = 0, seed: int = 0
+    model: Model,
+    rows: list[list[int]],
+    encoding: Encoding,
+    count: int,
+    kernel: str,
+    temperature: float = 0,
+    seed: int = 0,
 ) -> list[list[int]]:
     """Up to `count` new tokens for each row, in one left-padded batch."""
     width = max(map(len, rows))

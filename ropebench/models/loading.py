@@ -1,51 +1,52 @@
 """From what a user names to a loaded model."""
 
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from ropebench.errors import UsageError
 from ropebench.files import read_json
-from ropebench.models import checkpoint
+from ropebench.models import checkpoint, configs, pretrained
 from ropebench.models.model import Model, fingerprint
 from ropebench.options import parse_length
-from ropebench.rope.scaling import Unscaled
-
-BUNDLED_NAME = "bundled"
+from ropebench.rope.published import Published
 
 
 def load_model(
     source: str | Path | None, device: torch.device, dtype: torch.dtype | None, trained_length: str | int | None = None
 ) -> Model:
-    """The bundled model, or a checkpoint folder."""
+    """The bundled model, a checkpoint folder, or a model on the Hugging Face Hub."""
     trained = None if trained_length is None else parse_length(trained_length, "--trained-length")
-    if source is None or source == BUNDLED_NAME:
-        folder, name = checkpoint.BUNDLED, BUNDLED_NAME
+    source = configs.BUNDLED_NAME if source is None else source
+    folder = configs.local_path(source)
+    if folder and not folder.is_dir():
+        raise UsageError(f"{source} is a file. Give the checkpoint's folder.")
+    config, name = configs.read_config(source), folder.resolve().name if folder else str(source)
+    if folder and checkpoint.is_native(config):
+        model = _load_native(folder, name, str(source), config, device, dtype or torch.float32)
     else:
-        folder = Path(source).expanduser()
-        name = folder.resolve().name
-    if not (folder / checkpoint.CONFIG).is_file() or not checkpoint.is_native(read_json(folder / checkpoint.CONFIG)):
-        raise UsageError(f"{source} is not a finished checkpoint of `ropebench train`.")
-    model = _load_native(folder, name, device, dtype or torch.float32)
-    if trained is not None:
-        model = replace(model, geometry=replace(model.geometry, trained_length=trained))
-    return model
+        model = pretrained.load(source, name, config, device, dtype)
+    if folder and (folder / checkpoint.TRAINING).exists():
+        model = replace(model, training=read_json(folder / checkpoint.TRAINING))
+    return replace(model, geometry=replace(model.geometry, trained_length=trained)) if trained else model
 
 
-def _load_native(folder: Path, name: str, device: torch.device, dtype: torch.dtype) -> Model:
+def _load_native(
+    folder: Path, name: str, source: str, config: dict[str, Any], device: torch.device, dtype: torch.dtype
+) -> Model:
     network, geometry, tokenizer = checkpoint.load(folder)
-    record = folder / checkpoint.TRAINING
     return Model(
         name=name,
+        source=source,
         network=network.requires_grad_(False).to(device, dtype),
         geometry=geometry,
-        published=partial(Unscaled().encode, geometry),
+        published=Published(config["rope_parameters"], geometry.rotary_dim, *[geometry.trained_length] * 2),
         tokenizer=tokenizer,
-        config=read_json(folder / checkpoint.CONFIG),
-        fingerprint=fingerprint([folder / checkpoint.WEIGHTS, folder / checkpoint.CONFIG]),
+        config={key: config[key] for key in (*pretrained.KEPT_FIELDS, "rope_parameters")}
+        | {"nested": False, "layout": "half"},
+        fingerprint=fingerprint([folder / checkpoint.WEIGHTS, folder / configs.CONFIG]),
         device=device,
         dtype=dtype,
-        training=read_json(record) if record.exists() else {},
     )

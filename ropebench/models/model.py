@@ -1,7 +1,7 @@
 """A loaded model, whatever its origin, as the tasks see it."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -20,6 +20,7 @@ from ropebench.kernels.cache import KVCache
 from ropebench.kernels.placement import Placement
 from ropebench.rope.encoding import Encoding
 from ropebench.rope.geometry import Geometry
+from ropebench.rope.published import Published
 
 LOGITS_PER_CHUNK = 1 << 24
 LEAD_IN = 8
@@ -28,7 +29,9 @@ Tokens = NDArray[np.int64]
 
 
 class Network(Protocol):
-    def __call__(self, tokens: Tensor, last: int, placement: Placement, kernel: str, caches: Sequence[KVCache]) -> Tensor:
+    def __call__(
+        self, tokens: Tensor, last: int, placement: Placement, kernel: str, caches: Sequence[KVCache]
+    ) -> Tensor:
         """Final states (batch, last, width) of the `last` tokens of (batch, length)."""
 
     def logits(self, states: Tensor) -> Tensor: ...
@@ -37,10 +40,12 @@ class Network(Protocol):
 @dataclass(frozen=True, eq=False)
 class Model:
     name: str
+    source: str
+    """As the user gave it."""
     network: Network
     geometry: Geometry
-    published: Callable[[int], Encoding]
-    """The encoding that the model ships with, for an input length."""
+    published: Published
+    """What the model ships with, and a method replaces."""
     tokenizer: Tokenizer
     config: dict[str, Any]
     """The fields of its config that position depends on, and its size."""

@@ -40,7 +40,7 @@ class Setting:
     def encoding(self, model: Model, length: int, chosen_for: int | None = None) -> Encoding:
         """The encoding of an input of this length, with the factor that suits the length `chosen_for`."""
         if self in CONTROLS:
-            return model.published(length)
+            return model.published.encoding(length)
         geometry = self.geometry(model)
         factor = self.method.resolve_factor(geometry, chosen_for or length, self.factor)
         return self.method.encode(geometry, length, factor)

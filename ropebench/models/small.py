@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ropebench.kernels.attention import attention
 from ropebench.kernels.cache import KVCache
-from ropebench.kernels.matmul import linear
+from ropebench.kernels.matmul import Linear
 from ropebench.kernels.placement import Placement
 
 NORM_EPSILON = 1e-6
@@ -27,11 +27,6 @@ class Shape:
     num_key_value_heads: int
     head_dim: int
     vocab_size: int
-
-
-class Linear(nn.Linear):
-    def forward(self, input: Tensor) -> Tensor:
-        return linear(input, self.weight, self.bias)
 
 
 class SelfAttention(nn.Module):

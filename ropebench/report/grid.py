@@ -65,7 +65,14 @@ class Grid:
 def grids(run: Run) -> list[Grid]:
     def order(cell: Cell) -> tuple[object, ...]:
         factor = cell.factor if cell.fixed_factor else 0
-        return cell.setting not in (PUBLISHED, CROP), method_index(cell.method), cell.method, factor, cell.base, cell.length
+        return (
+            cell.setting not in (PUBLISHED, CROP),
+            method_index(cell.method),
+            cell.method,
+            factor,
+            cell.base,
+            cell.length,
+        )
 
     found: dict[str, dict[str, dict[int, Cell]]] = {name: {} for name in run.header["models"]}
     for cell in sorted(run.cells.values(), key=order):

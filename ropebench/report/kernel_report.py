@@ -20,7 +20,9 @@ LOOKS |= {"sdpa-cudnn": 4, "compile+sdpa-cudnn": 4, "sdpa-flash": 6, "compile+sd
 
 def sections(folder: Path) -> list[Section]:
     table, facts = pd.read_csv(folder / CSV), read_json(folder / FACTS)
-    versions = ", ".join(f"{name} {facts['versions'][name]}" for name in ("torch", "triton") if name in facts["versions"])
+    versions = ", ".join(
+        f"{name} {facts['versions'][name]}" for name in ("torch", "triton") if name in facts["versions"]
+    )
     grid = facts["grid"]
     about = [
         f"{versions}; batch 1, {grid['heads']} query heads, {table.key_heads.iloc[0]} key heads.",

@@ -13,7 +13,7 @@ from ropebench.runs import RUN, load_run
 
 PLOTS: dict[str, Callable[[Grid], Figure | None]] = {
     "overview": lambda grid: sweep_plots.against_length(grid, "perplexity", "retrieval", "passkey"),
-    "perplexity": lambda grid: sweep_plots.against_length(grid, "perplexity"),
+    "perplexity": lambda grid: sweep_plots.against_length(grid, "perplexity", "context_gain"),
     "retrieval": lambda grid: sweep_plots.against_length(grid, "retrieval", "passkey"),
     "depth": sweep_plots.by_depth,
     "bases": sweep_plots.by_base,
@@ -29,7 +29,10 @@ def plot(folder: str | Path) -> list[Path]:
     if not sweeps and not benchmarks:
         raise UsageError(f"There is no run in or below {root}. Make one with `ropebench sweep`.")
     written, problems = [], []
-    for found, draw in [*((path, _draw_sweep) for path in sweeps), *((path, kernel_report.draw) for path in benchmarks)]:
+    for found, draw in [
+        *((path, _draw_sweep) for path in sweeps),
+        *((path, kernel_report.draw) for path in benchmarks),
+    ]:
         try:
             written += draw(found)
         except UsageError as problem:  # One damaged run does not keep the others from being drawn.

@@ -59,7 +59,15 @@ def format_estimate(metric: str, estimate: Estimate | str, interval: bool = True
     def number(value: float) -> str:
         if METRICS[metric].against_reference:
             return f"{value:+.3f}"
-        return f"{value:.2f}" if value < 10 else f"{value:.1f}" if value < 1000 else f"{value:.0f}" if value < 1e6 else f"{value:.1e}"
+        return (
+            f"{value:.2f}"
+            if value < 10
+            else f"{value:.1f}"
+            if value < 1000
+            else f"{value:.0f}"
+            if value < 1e6
+            else f"{value:.1e}"
+        )
 
     value, low, high = map(number, estimate)
     return f"{value} ({low}, {high})" if interval and not math.isnan(estimate.low) else value
@@ -70,7 +78,10 @@ def _table(run: Run, grid: Grid) -> Section:
     shown = {name: look for name, look in SHOWN.items() if grid.has(name)} or {"perplexity": SHOWN["perplexity"]}
     for length in grid.lengths:
         for cell in grid.at(length):
-            values = {heading: format_estimate(name, grid.estimate(name, cell), full) for name, (heading, full) in shown.items()}
+            values = {
+                heading: format_estimate(name, grid.estimate(name, cell), full)
+                for name, (heading, full) in shown.items()
+            }
             rows.append({"length": format_length(length), "setting": cell.setting} | values)
     notes: list[Block] = [
         f"{grid.samples} samples, {settings['targets']} scored tokens each, {settings['dtype']}; 95% intervals in brackets. "
@@ -82,7 +93,9 @@ def _table(run: Run, grid: Grid) -> Section:
             "encoding loses at the reference's length."
         )
     if any(len(results) > grid.samples for cell in grid.cells for results in cell.results.values()):
-        notes.append("Some cells have more samples. They are in summary.csv; tables and plots use those that all share.")
+        notes.append(
+            "Some cells have more samples. They are in summary.csv; tables and plots use those that all share."
+        )
     return Section(f"{grid.model} on {settings['corpus']}", [pd.DataFrame(rows), *notes])
 
 

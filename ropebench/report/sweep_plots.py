@@ -36,7 +36,10 @@ def drawn_settings(grid: Grid) -> dict[str, dict[str, Any]]:
     looks, variants = {}, Counter[int]()
     for label in labels:
         index = method_index(next(iter(grid.settings[label].values())).method)
-        looks[label] = style.look(index) | {"linestyle": style.DASHES[variants[index] % len(style.DASHES)], "label": label}
+        looks[label] = style.look(index) | {
+            "linestyle": style.DASHES[variants[index] % len(style.DASHES)],
+            "label": label,
+        }
         variants[index] += 1
     return looks
 
@@ -65,9 +68,12 @@ def against_length(grid: Grid, *metrics: str) -> Figure | None:
         trained = grid.geometry.trained_length
         style.length_axis(axes, [*grid.lengths, trained])
         style.mark(axes, trained, "trained length")
-        axes.set_ylabel(AXIS_LABELS[metric])
+        axes.set_ylabel(AXIS_LABELS.get(metric, "context gain (nats per token, paired)"))
         if metric == "perplexity":
             style.log_axis(axes)
+        elif metric == "context_gain":
+            axes.set_yscale("symlog", linthresh=0.1)
+            axes.yaxis.set_major_formatter("{x:g}")
         else:
             axes.set_ylim(-0.03, 1.03)
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right center", fontsize=8)
@@ -126,10 +132,17 @@ def by_base(grid: Grid) -> Figure | None:
     figure = Figure((2.6 * len(names) + 1.6, (0.3 * min(len(bases), 12) + 0.9) * len(metrics) + 0.7))
     for panels, metric in zip(figure.subplots(len(metrics), len(names), squeeze=False), metrics, strict=True):
         tables = np.array(
-            [[_estimates(grid, metric, [swept[name].get((base, n)) for n in grid.lengths])[0] for base in bases] for name in names]
+            [
+                [_estimates(grid, metric, [swept[name].get((base, n)) for n in grid.lengths])[0] for base in bases]
+                for name in names
+            ]
         )
         known = tables[np.isfinite(tables)]
-        norm = LogNorm(known.min(initial=1e30), known.max(initial=1) * 1.01) if metric == "perplexity" and known.size else Normalize(0, 1)
+        norm = (
+            LogNorm(known.min(initial=1e30), known.max(initial=1) * 1.01)
+            if metric == "perplexity" and known.size
+            else Normalize(0, 1)
+        )
         for axes, name, values in zip(panels, names, tables, strict=True):
             image = _heat_map(axes, grid, values, list(map(format_number, bases)), metric, norm)
             axes.set_title(name)

@@ -109,6 +109,8 @@ class Verdict:
 
     def _outcome(self, metric: str, leader: Cell, crop: Cell) -> str:
         if self.grid.samples == 1:
-            gain = (self._mean(metric, leader) - self._mean(metric, crop)) * (1 if METRICS[metric].higher_is_better else -1)
+            gain = (self._mean(metric, leader) - self._mean(metric, crop)) * (
+                1 if METRICS[metric].higher_is_better else -1
+            )
             return "ahead" if gain > 0 else "behind" if gain < 0 else "level"
         return ("worse", "tied", "better")[self.compare(metric, leader, crop) + 1]

@@ -1,4 +1,4 @@
-"""Per-pair factors that someone searched for, kept in a JSON file."""
+"""Per-pair factors that someone searched for, from a JSON file or a model's config."""
 
 import math
 from dataclasses import dataclass
@@ -26,36 +26,40 @@ class LongRope(Method):
     @cached_property
     def _table(self) -> dict[str, Any]:
         content = read_json(self.file)
-        nested = content.get("rope_parameters") or content.get("rope_scaling")
+        nested = content.get("rope_scaling") or content.get("rope_parameters")
         return content | (nested if isinstance(nested, dict) else {})
 
     def source_hash(self) -> str:
         return digest(self._table)
 
-    def _positive(self, key: str, value: object) -> float:
+    def scale(self, geometry: Geometry, factor: float, length: int) -> Encoding:
+        table = self._table | ({"attention_factor": self.attention_factor} if self.attention_factor else {})
+        return table_encoding(table, str(self.file), geometry, factor, length)
+
+
+def table_encoding(table: dict[str, Any], source: str, geometry: Geometry, factor: float, length: int) -> Encoding:
+    """`long_factor` applies past the trained length, and within it too unless there is a `short_factor`."""
+
+    def positive(key: str, value: object) -> float:
         if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
-            raise UsageError(f"{self.file}: {key} must be positive and finite, but holds {value!r}.")
+            raise UsageError(f"{source}: {key} must be positive and finite, but holds {value!r}.")
         return value
 
-    def _stated(self, key: str) -> float | None:
-        return None if self._table.get(key) is None else self._positive(key, self._table[key])
+    def stated(key: str) -> float | None:
+        return None if table.get(key) is None else positive(key, table[key])
 
-    def _factors(self, key: str, geometry: Geometry) -> list[float]:
-        factors, pairs = self._table.get(key), geometry.rotary_dim // 2
+    def listed(key: str) -> list[float]:
+        factors, pairs = table.get(key), geometry.rotary_dim // 2
         if not isinstance(factors, list) or len(factors) != pairs:
             found = len(factors) if isinstance(factors, list) else "none"
-            raise UsageError(f"{self.file}: {key} must list {pairs} factors, one for each pair, but has {found}.")
-        return [self._positive(key, factor) for factor in factors]
+            raise UsageError(f"{source}: {key} must list {pairs} factors, one for each pair, but has {found}.")
+        return [positive(key, factor) for factor in factors]
 
-    def scale(self, geometry: Geometry, factor: float, length: int) -> Encoding:
-        factors = self._factors("long_factor", geometry)
-        if length <= geometry.trained_length and self._table.get("short_factor") is not None:
-            factors = self._factors("short_factor", geometry)
-        # A config fixes its own factor, outright or as the ratio of its two lengths.
-        claimed, original = self._stated("max_position_embeddings"), self._stated("original_max_position_embeddings")
-        factor = self._stated("factor") or (claimed / original if claimed and original else factor)
-        magnitude = self.attention_factor or self._stated("attention_factor")
-        return Encoding(
-            tuple(geometry.frequencies / np.array(factors)),
-            magnitude or log_attention_factor(factor, geometry.trained_length),
-        )
+    factors = listed("long_factor")
+    if length <= geometry.trained_length and table.get("short_factor") is not None:
+        factors = listed("short_factor")
+    # A config fixes its own factor, outright or as the ratio of its two lengths.
+    claimed, original = stated("max_position_embeddings"), stated("original_max_position_embeddings")
+    factor = stated("factor") or (claimed / original if claimed and original else factor)
+    magnitude = stated("attention_factor") or log_attention_factor(factor, geometry.trained_length)
+    return Encoding(tuple(geometry.frequencies / np.array(factors)), magnitude)

@@ -24,7 +24,9 @@ def make_batch(text: NDArray[np.uint16], vocabulary: int, stage: Stage, seed: in
         start = rng.integers(len(text) - stage.length)
         row[:] = text[start : start + len(row)]
         slots = stage.length // SLOT
-        for first, second in SLOT * _slot_pairs(rng, slots, round(slots * stage.copied_share / 2), stage.even_distances):
+        for first, second in SLOT * _slot_pairs(
+            rng, slots, round(slots * stage.copied_share / 2), stage.even_distances
+        ):
             run = rng.integers(vocabulary, size=rng.integers(SLOT // 2, SLOT + 1))
             row[first : first + len(run)] = row[second : second + len(run)] = run
             row_scored[first : first + len(run)] = row_scored[second] = False

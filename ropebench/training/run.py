@@ -10,11 +10,13 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from ropebench.corpus.sources import open_corpus
+from ropebench.corpus.split import split_corpus
 from ropebench.corpus.tokenizer import train_tokenizer
 from ropebench.errors import UsageError
 from ropebench.files import check_writable, claim, digest, read_json, write_atomically, write_json
 from ropebench.kernels import dispatch
 from ropebench.models import checkpoint, hardware
+from ropebench.models.configs import CONFIG
 from ropebench.models.small import Transformer
 from ropebench.options import format_length, format_number, parse_base, parse_length
 from ropebench.rope.geometry import Geometry
@@ -22,7 +24,6 @@ from ropebench.rope.scaling import Unscaled
 from ropebench.terminal import say
 from ropebench.training.loop import CURVE_COLUMNS, Trainer
 from ropebench.training.recipe import make_recipe, make_shape
-from ropebench.corpus.split import split_corpus
 
 MIN_LENGTH, MAX_LENGTH = 32, 128 * 1024
 MAX_STEPS = 10**7
@@ -53,7 +54,7 @@ def train(
     shape, recipe = make_shape(size, key_heads), make_recipe(preset, length, steps)
     kernel, target, _ = hardware.pick(kernel, device, None)
     check_writable(Path("checkpoints" if out is None else out))
-    source = open_corpus(corpus and str(corpus), field)
+    source = open_corpus(corpus, field)
     pieces, trained_on = split_corpus(source)
     text_hash = hashlib.sha256("".join(pieces).encode()).hexdigest()[:32]
     settings = {"shape": asdict(shape), "recipe": asdict(recipe), "base": base, "seed": seed, "text": text_hash}
@@ -64,7 +65,7 @@ def train(
     words = (word for key, value in (options | optional).items() if value is not None for word in (f"--{key}", value))
     command = shlex.join(["ropebench", "train", *map(str, words)])
 
-    if _holds_this_run(folder, settings) and (folder / checkpoint.CONFIG).exists():
+    if _holds_this_run(folder, settings) and (folder / CONFIG).exists():
         say(f"{folder} is already trained.")
         return folder
     say(f"Tokenizing {sum(map(len, pieces)):,} characters of {source.name}.")
@@ -83,7 +84,10 @@ def train(
         say(f"Training {sum(p.numel() for p in network.parameters()):,} parameters on {len(text):,} tokens.")
         with dispatch.recording() as kernels:
             trainer.run(text, tokenizer.get_vocab_size(), Unscaled().encode(geometry, length), kernel, seed)
-        rows = (",".join(f"{value:.{digits}f}" for value, digits in zip(row, (0, 0, 4, 3, 1), strict=True)) for row in trainer.curve)
+        rows = (
+            ",".join(f"{value:.{digits}f}" for value, digits in zip(row, (0, 0, 4, 3, 1), strict=True))
+            for row in trainer.curve
+        )
         write_atomically(folder / "curve.csv", "\n".join([",".join(CURVE_COLUMNS), *rows, ""]))
         provenance = {"device": hardware.describe(target), "kernels": sorted(kernels), "versions": hardware.versions()}
         write_json(folder / checkpoint.TRAINING, record | provenance | {"seconds": round(trainer.curve[-1][-1])})
@@ -97,7 +101,7 @@ def _holds_this_run(folder: Path, settings: object) -> bool:
     record = folder / checkpoint.TRAINING
     if record.exists() and digest(read_json(record).get("settings")) == digest(settings):
         return True
-    taken = (checkpoint.TRAINING, checkpoint.CONFIG, checkpoint.WEIGHTS, checkpoint.TOKENIZER, SNAPSHOT, "curve.csv")
+    taken = (checkpoint.TRAINING, CONFIG, checkpoint.WEIGHTS, checkpoint.TOKENIZER, SNAPSHOT, "curve.csv")
     if any((folder / name).exists() for name in taken):
         raise UsageError(f"{folder} holds a model with other settings or text. Choose another --out.")
     return False

@@ -1,0 +1,109 @@
+"""How each engine is told a form. Each function returns None if the engine would not run the form exactly.
+
+Checked against Transformers 5.27, the source of vLLM 0.36 and SGLang 1.0, and llama.cpp build 9222.
+"""
+
+import json
+import math
+import shlex
+from collections.abc import Callable
+from typing import Any
+
+from ropebench.models.configs import BUNDLED, BUNDLED_NAME
+from ropebench.options import format_number
+from ropebench.report.rope_forms import Form
+from ropebench.rope.published import yarn_scale
+
+# The prefix of a GGUF file's keys, where it is not the model type.
+GGUF_ARCHITECTURES = {"mistral": "llama", "gpt_neox": "gptneox", "gemma3_text": "gemma3", "ministral3": "mistral3"}
+
+Entry = dict[str, Any]
+
+
+def _overrides(entry: Entry, form: Form, extra: dict[str, Any]) -> str | None:
+    config, rope = entry["config"], form.rope
+    if config["model_type"] == "phi3" and rope.kind not in ("default", "longrope"):
+        return None
+    parameters = rope.parameters | extra
+    if rope.layer_type:
+        parameters = config["rope_parameters"] | {rope.layer_type: parameters}
+    fields = {"rope_parameters": parameters, "max_position_embeddings": rope.claimed_length}
+    if "original_max_position_embeddings" in config:  # A top-level one wins over that among the parameters.
+        fields["original_max_position_embeddings"] = rope.trained_length
+    return json.dumps({"text_config": fields} if config["nested"] else fields)
+
+
+def transformers(entry: Entry, form: Form, length: int) -> str | None:
+    return _overrides(entry, form, {})
+
+
+def _server_overrides(entry: Entry, form: Form, length: int, extra: dict[str, Any]) -> str | None:
+    """What vLLM and SGLang share. Both fix one table at start-up, and may merge our parameters into the model's."""
+    rope = form.rope
+    if not form.static or (rope.kind == "yarn" and length > rope.trained_length * rope.factor):
+        return None  # Their YaRN tables end at the trained length times the factor.
+    if rope.kind == "longrope":
+        if entry["config"]["layout"] != "half":
+            return None
+        extra = extra | dict.fromkeys(("short_mscale", "long_mscale"), rope.encoding(length).attention_factor)
+    if "type" in entry["published"]["parameters"]:
+        extra = extra | {"type": rope.kind}
+    return _overrides(entry, form, extra)
+
+
+def _location(entry: Entry) -> str:
+    source = str(BUNDLED) if entry["source"] == BUNDLED_NAME else entry["source"]
+    return f"./{source}" if source.startswith("-") else source
+
+
+def vllm(entry: Entry, form: Form, length: int) -> str | None:
+    overrides = _server_overrides(entry, form, length, {})
+    return overrides and shlex.join(
+        ["vllm", "serve", _location(entry), "--hf-overrides", overrides, "--max-model-len", str(length)]
+    )
+
+
+def sglang(entry: Entry, form: Form, length: int) -> str | None:
+    rope, extra = form.rope, dict[str, Any]()
+    if rope.layer_type and rope.kind != "default" and not form.shipped:
+        return None  # Its Gemma 3 attention reads only the base.
+    if rope.kind == "yarn":  # It ignores attention_factor, and multiplies its own default by attn_factor.
+        extra = {"attn_factor": rope.encoding(length).attention_factor / yarn_scale(rope.factor)}
+        extra |= {key: None for key in ("mscale", "mscale_all_dim") if key in entry["published"]["parameters"]}
+    overrides = _server_overrides(entry, form, length, extra)
+    start = ["python", "-m", "sglang.launch_server", "--model-path", _location(entry)]
+    return overrides and shlex.join([*start, "--json-model-override-args", overrides, "--context-length", str(length)])
+
+
+def llama_cpp(entry: Entry, form: Form, length: int) -> str | None:
+    rope, get = form.rope, form.rope.parameters.get
+    if not form.static:
+        return None
+    flags: dict[str, object] = {"-m": "MODEL.gguf", "-c": length}
+    if not form.shipped:
+        # A GGUF file holds these two as tensors, which no flag removes.
+        if entry["published"]["parameters"]["rope_type"] in ("llama3", "longrope") or rope.kind not in (
+            "default",
+            "linear",
+            "yarn",
+        ):
+            return None
+        flags["--rope-scaling"] = "none" if rope.kind == "default" else rope.kind
+        flags |= {"--rope-freq-base": format_number(rope.geometry.base), "--rope-scale": format_number(rope.factor)}
+        if rope.kind == "yarn":
+            if not get("truncate") or not math.isclose(rope.parameters["attention_factor"], yarn_scale(rope.factor)):
+                return None
+            flags["--yarn-orig-ctx"] = rope.trained_length
+            flags |= {f"--yarn-beta-{end}": format_number(rope.parameters[f"beta_{end}"]) for end in ("fast", "slow")}
+    if length > entry["config"]["max_position_embeddings"]:  # The server would cap the context at the model's own.
+        model_type = entry["config"]["model_type"]
+        flags["--override-kv"] = f"{GGUF_ARCHITECTURES.get(model_type, model_type)}.context_length=int:{length}"
+    return shlex.join(["llama-server", *(str(word) for pair in flags.items() for word in pair)])
+
+
+ENGINES: dict[str, Callable[[Entry, Form, int], str | None]] = {
+    "transformers": transformers,
+    "vllm": vllm,
+    "sglang": sglang,
+    "llama.cpp": llama_cpp,
+}
