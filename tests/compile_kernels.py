@@ -1,9 +1,10 @@
 """Compile the Triton kernels for GPUs that need not be present, and print what each needs, as JSON lines.
 
-    python tests/compile_kernels.py CAPABILITY [all]
+    python tests/compile_kernels.py CAPABILITY
 
 The real launch code runs against a stand-in driver, so the kernels are specialised just as a launch would.
-Each shipped tile size is compiled for a two-window problem, the largest variant; `all` adds the other variants.
+Each shipped tile size is compiled for a two-window problem, the largest variant.
+Setting COMPILE_EVERYTHING adds the other variants.
 """
 
 import json
@@ -12,6 +13,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from itertools import product
 from pathlib import Path
 from unittest.mock import Mock
@@ -36,12 +38,12 @@ def compile_instead_of_running(capability):
     triton.runtime.driver.set_active(driver)
     attention_launch.card = lambda device: (capability, 132)
     compiled = []
+
+    def only_compile(run, *args, **options):
+        compiled.append(run(*args, **options | {"warmup": True}))
+
     for kernel in (rotation_triton.rotation_kernel, attention_triton.attention_kernel, attention_triton.merge_kernel):
-
-        def run(*args, run=type(kernel).run.__get__(kernel), **options):
-            compiled.append(run(*args, **options | {"warmup": True}))
-
-        kernel.run = run
+        kernel.run = partial(only_compile, kernel.run)
     return compiled
 
 
@@ -97,7 +99,7 @@ def jobs(everything):
 
 if __name__ == "__main__":
     compiled = compile_instead_of_running(int(sys.argv[1]))
-    for launch, arguments in jobs("all" in sys.argv):
+    for launch, arguments in jobs("COMPILE_EVERYTHING" in os.environ):
         launch(*arguments)
         for kernel in compiled:
             print(json.dumps({"case": " ".join(map(str, arguments)), **resources(kernel)}), flush=True)

@@ -18,3 +18,40 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Run the command line in this process, and return (status, stdout, stderr)."""
+    from ropebench.cli import main
+
+    def run(*words):
+        capsys.readouterr()
+        monkeypatch.setattr("sys.argv", ["ropebench", *map(str, words)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def bundled():
+    from ropebench.models.loading import load_model
+
+    return load_model(None, torch.device("cpu"), torch.float32)
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """A list that gains the input's length at each forward pass of a sweep."""
+    from ropebench.models.model import Model
+
+    lengths, score = [], Model.score
+    monkeypatch.setattr(Model, "score", lambda self, *args: lengths.append(len(args[0])) or score(self, *args))
+    return lengths

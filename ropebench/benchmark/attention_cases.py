@@ -105,7 +105,7 @@ def _dense(shape: Shape, problem: Problem) -> Run:
         raise LeftOut("too-large")
     far, group = problem.placement.encoding.far, shape.heads // shape.key_heads
     everywhere = torch.ones(shape.length, shape.length, dtype=torch.bool, device=shape.device)
-    future, is_far = everywhere.triu(1), far and everywhere.tril(-far.window)
+    future, is_far = everywhere.triu(1), everywhere.tril(-far.window) if far else None
 
     def scores(q: Tensor, k: Tensor) -> Tensor:
         return (q * problem.scale) @ k.repeat_interleave(group, 1).mT

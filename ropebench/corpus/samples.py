@@ -69,7 +69,7 @@ def draw_samples(documents: Iterable[Document], encode: Encode, span: int, count
             raise UsageError("The corpus has no document that the model was not trained on. Give another --corpus.")
         raise UsageError(
             f"No document reaches {span:,} tokens: the longest of the {'first ' * gave_up}{short:,} has "
-            f"{max(most_tokens, len(encode(longest_text))):,}. Use shorter --lengths, or a --corpus of longer documents."
+            f"{max(most_tokens, len(encode(longest_text))):,}. Use shorter --lengths, or longer documents."
         )
 
     used, samples, stop = len(readers), list[Sample](), span

@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import math
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +13,8 @@ from charset_normalizer import from_bytes
 
 from ropebench.errors import UsageError
 
-ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+# The first of these that fits is taken. Judging by how the text looks would misread some valid UTF-8.
+ENCODINGS = ["utf_8", "utf_32", "utf_16", "cp1252"]
 HEAD_BYTES = 1 << 20
 PIECE = 1 << 16
 
@@ -27,15 +29,21 @@ def open_text(path: Path) -> Iterator[TextIO]:
     try:
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
             head = file.read(HEAD_BYTES)
-            while head[-1:] >= b"\x80" and (more := file.read(4)):  # Never stop inside a character.
-                head += more
-            match = from_bytes(head, cp_isolation=ENCODINGS, threshold=1, preemptive_behaviour=False).best()
+            end = len(head)
+            while end > 0 and head[end - 1] >= 0x80:  # Never judge by a character that was cut in two.
+                end -= 4
+            matches = from_bytes(
+                head[: max(end, 0)], cp_isolation=ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+            )
+            match = min(matches, key=lambda match: ENCODINGS.index(match.encoding), default=None)
             if match is None or "\0" in str(match):
                 raise NotText(f"{path} is binary, or text in none of UTF-8, UTF-16 with a BOM, and Windows-1252.")
             file.seek(0)
             yield io.TextIOWrapper(file, "utf-8-sig" if match.encoding == "utf_8" else match.encoding)
     except UnicodeDecodeError as error:
-        raise UsageError(f"{path} starts as {error.encoding} text, but changes later. Save it as UTF-8.") from error
+        raise UsageError(
+            f"{path} starts as {error.encoding} text, but is cut short or changes later. Save it as UTF-8."
+        ) from error
     except (OSError, EOFError, zlib.error) as error:
         raise UsageError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
 

@@ -15,11 +15,11 @@ from ropebench.evaluation.folder import default_folder, describe_model, open_run
 from ropebench.evaluation.plan import PROTOCOL, TASKS, plan_cells, reference_length
 from ropebench.files import check_writable, claim
 from ropebench.models import hardware
+from ropebench.models.configs import BUNDLED_NAME
 from ropebench.models.loading import load_model
 from ropebench.models.settings import parse_settings
-from ropebench.options import Listed, format_length, format_number, parse_length, parse_lengths, split
+from ropebench.options import Listed, parse_length, parse_lengths, split
 from ropebench.report.summary import write_summary
-from ropebench.rope.published import METHOD_NAMES
 from ropebench.terminal import say
 
 DEFAULT_TARGETS = 512
@@ -73,18 +73,10 @@ def sweep(
 
     with ExitStack() as stack:
         folder = None
-        for source in [model] if model is None or isinstance(model, str | Path) else model or [None]:
+        for source in [model] if isinstance(model, str | Path) else model or [BUNDLED_NAME]:
             loaded = load_model(source, target, precision, trained_length)
-            geometry, precision = loaded.geometry, loaded.dtype
-            say(
-                f"{loaded.name}: trained length {format_length(geometry.trained_length)}, base {format_number(geometry.base)}, "
-                f"{geometry.rotary_dim} rotary dimensions; {hardware.dtype_name(precision)} on {hardware.describe(target)}."
-            )
-            if (shipped := loaded.published).kind != "default":
-                say(
-                    f"It ships with {METHOD_NAMES[shipped.kind]} scaling, at factor {format_number(shipped.factor)}. "
-                    "The controls keep that, and every method replaces it."
-                )
+            precision = loaded.dtype
+            say(loaded.introduction())
             drawn, report = draw_samples(unseen(text, loaded.training), loaded.encode, span, samples)
             scored = scored or max(1, min(DEFAULT_TARGETS, min(sizes[0], reference_length(loaded, span)) // 2))
             built = {name: TASKS[name](loaded, seed, scored) for name in task_names}

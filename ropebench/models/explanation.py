@@ -51,7 +51,7 @@ def _warnings(resolved: configs.Resolved, layer: Published, length: int) -> Iter
     written, parameters, kind = resolved.written, layer.parameters, layer.kind
     trained, claimed, reach = layer.trained_length, layer.claimed_length, round(layer.trained_length * layer.factor)
     if not resolved.known:
-        yield "Transformers does not know this model type. The config was read as a Llama's; the model's code may differ."
+        yield "Transformers does not know this model type. It was read as a Llama; its own code may differ."
     if written.get("rope_scaling") and written.get("rope_parameters") not in (None, written["rope_scaling"]):
         yield "The config has both rope_scaling and rope_parameters. Transformers lets rope_scaling win; keep one."
     if ignored := sorted(parameters.keys() - COMMON_KEYS - KEYS.get(kind, {"factor"})):
@@ -73,30 +73,31 @@ def _warnings(resolved: configs.Resolved, layer: Published, length: int) -> Iter
     ):
         yield f"There is no original_max_position_embeddings, so YaRN takes {claimed:,} for the trained length."
     if kind == "yarn" and claimed < reach:
-        yield f"The factor reaches {reach:,} tokens, but max_position_embeddings is {claimed:,}, and servers stop there."
+        yield f"The factor reaches {reach:,}, but max_position_embeddings is {claimed:,}, and servers stop there."
     if kind == "dynamic":
         if trained < claimed:
-            yield f"Dynamic scaling starts at max_position_embeddings ({claimed:,}), so it is off past the trained length."
+            yield f"Scaling starts at max_position_embeddings ({claimed:,}), so it is off past the trained length."
     elif kind in ("default", "linear", "yarn") and claimed > reach:
         yield f"It claims {claimed:,} tokens, but training and scaling cover only {reach:,}."
     elif length > max(claimed, reach):
-        yield f"{length:,} tokens is beyond the {max(claimed, reach):,} that this config covers. Measure it with a sweep."
+        yield f"{length:,} tokens is beyond the {max(claimed, reach):,} that this config covers."
 
 
 def sentences(layer: dict[str, Any]) -> list[str]:
     """One of `explain`'s objects, in words."""
     method, factor, frequencies = layer["method"], format_number(layer["factor"]), layer["frequencies"]
     pairs, turning, complete = len(frequencies), sum(f > 0 for f in frequencies), layer["pairs_with_a_full_turn"]
+    trained, claimed = layer["trained_length"], layer["claimed_length"]
     scaling = {
         "none": "Scaling is off.",
-        "p-rope": f"Scaling is {'off' if factor == '1' else f'on, with factor {factor}'}. Only the fastest {turning} pairs rotate (p-rope).",
-        "dynamic-ntk": f"Scaling is dynamic-ntk, with factor {factor}. It acts only on inputs over {layer['claimed_length']:,} tokens.",
-        "longrope": f"Scaling is on: longrope, with one table up to {layer['trained_length']:,} tokens and another beyond.",
+        "p-rope": f"Only the fastest {turning} pairs rotate (p-rope), with factor {factor}.",
+        "dynamic-ntk": f"Scaling is dynamic-ntk, with factor {factor}. It acts only past {claimed:,} tokens.",
+        "longrope": f"Scaling is on: longrope, with one table up to {trained:,} tokens and another beyond.",
     }.get(method, f"Scaling is on: {method}, with factor {factor}, at every length.")
     lines = [
         scaling,
-        f"{layer['rotary_dim']} dimensions of each head are rotary ({pairs} pairs), with base {format_number(layer['base'])}.",
-        f"The trained length is {layer['trained_length']:,} tokens, and the config claims {layer['claimed_length']:,}.",
+        f"{2 * pairs} dimensions of each head are rotary ({pairs} pairs), with base {format_number(layer['base'])}.",
+        f"The trained length is {trained:,} tokens, and the config claims {claimed:,}.",
         f"At {layer['length']:,} tokens, the attention factor on cos and sin is {layer['attention_factor']:.7g}.",
     ]
     if layer["softmax_multiplier"] != 1:

@@ -37,12 +37,13 @@ def _load_native(
     folder: Path, name: str, source: str, config: dict[str, Any], device: torch.device, dtype: torch.dtype
 ) -> Model:
     network, geometry, tokenizer = checkpoint.load(folder)
+    length = geometry.trained_length
     return Model(
         name=name,
         source=source,
         network=network.requires_grad_(False).to(device, dtype),
         geometry=geometry,
-        published=Published(config["rope_parameters"], geometry.rotary_dim, *[geometry.trained_length] * 2),
+        published=Published(config["rope_parameters"], geometry.rotary_dim, length, length),
         tokenizer=tokenizer,
         config={key: config[key] for key in (*pretrained.KEPT_FIELDS, "rope_parameters")}
         | {"nested": False, "layout": "half"},

@@ -18,9 +18,11 @@ from torch import Tensor
 from ropebench.files import digest
 from ropebench.kernels.cache import KVCache
 from ropebench.kernels.placement import Placement
+from ropebench.models import hardware
+from ropebench.options import format_length, format_number
 from ropebench.rope.encoding import Encoding
 from ropebench.rope.geometry import Geometry
-from ropebench.rope.published import Published
+from ropebench.rope.published import METHOD_NAMES, Published
 
 LOGITS_PER_CHUNK = 1 << 24
 LEAD_IN = 8
@@ -62,6 +64,21 @@ class Model:
         """Every token of the vocabulary but the special and added ones."""
         known = set(self.tokenizer.get_vocab(with_added_tokens=False).values())
         return np.array(sorted(known - set(self.tokenizer.get_added_tokens_decoder()) - {self.bos}))
+
+    def introduction(self) -> str:
+        """What is assumed of the model, and where it runs."""
+        geometry, shipped = self.geometry, self.published
+        text = (
+            f"{self.name}: trained length {format_length(geometry.trained_length)}, "
+            f"base {format_number(geometry.base)}, {geometry.rotary_dim} rotary dimensions; "
+            f"{hardware.dtype_name(self.dtype)} on {hardware.describe(self.device)}."
+        )
+        if shipped.kind != "default":
+            text += f" It ships with {METHOD_NAMES[shipped.kind]} scaling at factor {format_number(shipped.factor)}: "
+            text += "the controls keep that, and every method replaces it."
+        if shipped.layer_type:
+            text += f" Methods act on its {shipped.layer_type} layers; the others keep their own table."
+        return text
 
     def encode(self, text: str) -> list[int]:
         return self.tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids

@@ -35,9 +35,8 @@ def export(
     grid = _pick_grid(Path(folder), model)
     verdict, cells = Verdict(grid), grid.at(size)
     if not cells:
-        raise UsageError(
-            f"The run measured {', '.join(map(format_length, grid.lengths))}, not {format_length(size)}. Sweep it first."
-        )
+        measured = ", ".join(map(format_length, grid.lengths))
+        raise UsageError(f"The run measured {measured}, not {format_length(size)}. Sweep it first.")
 
     def written(cell: Cell) -> str | None:
         return next(filter(None, (ENGINES[engine](grid.entry, form, size) for form in exact_forms(grid, cell))), None)

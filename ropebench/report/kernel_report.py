@@ -34,13 +34,14 @@ def sections(folder: Path) -> list[Section]:
         about.append(f"Left out ({status}): {', '.join(rows.kernel.unique())}.")
     found = [Section(f"Kernels on {facts['device']}", list(about))]
     for work, rows in table.drop(absent.index).groupby("work", sort=False):
-        lines = [_line(*key, group) for key, group in rows.groupby(["dtype", "head_dim", "kernel"], sort=False)]
+        lines = [_line(group) for _, group in rows.groupby(["dtype", "head_dim", "kernel"], sort=False)]
         found.append(Section(work, [pd.DataFrame(lines).fillna("")]))
     return [*found, Section("Targets", [judge(table, facts)])]
 
 
-def _line(dtype: str, head_dim: int, kernel: str, rows: pd.DataFrame) -> dict[str, object]:
-    line: dict[str, object] = {"dtype": dtype, "head": head_dim, "kernel": kernel}
+def _line(rows: pd.DataFrame) -> dict[str, object]:
+    first = rows.iloc[0]
+    line: dict[str, object] = {"dtype": first["dtype"], "head": first.head_dim, "kernel": first.kernel}
     for row in rows.itertuples():
         share = f" ({row.share_of_limit:.0%})" if pd.notna(row.share_of_limit) else ""
         line[format_length(row.length)] = f"{float(f'{row.ms:.3g}'):g}{share}" if row.status == "ok" else row.status

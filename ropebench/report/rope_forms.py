@@ -26,8 +26,8 @@ class Form:
 
 
 def _same(ours: Encoding, theirs: Encoding) -> bool:
-    numbers = [(*encoding.frequencies, encoding.attention_factor) for encoding in (ours, theirs)]
-    return not (ours.far or ours.logn_length) and bool(np.allclose(*numbers, rtol=1e-9, atol=0))
+    first, second = [(*encoding.frequencies, encoding.attention_factor) for encoding in (ours, theirs)]
+    return not (ours.far or ours.logn_length) and bool(np.allclose(first, second, rtol=1e-9, atol=0))
 
 
 def exact_forms(grid: Grid, cell: Cell) -> Iterator[Form]:

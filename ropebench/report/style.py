@@ -13,6 +13,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from ropebench.files import write_atomically
 from ropebench.options import format_length
+from ropebench.terminal import printable
 
 # Okabe and Ito's palette, then Paul Tol's muted one. Markers tell series apart where colour cannot.
 COLOURS = (
@@ -84,6 +85,12 @@ def log_axis(axes: Axes) -> None:
 
 
 def save(figure: Figure, stem: Path) -> list[Path]:
+    for text in (
+        *figure.texts,
+        *(text for legend in figure.legends for text in legend.texts),
+        *(a.title for a in figure.axes),
+    ):
+        text.set_text(printable(text.get_text()))  # SVG cannot hold control characters.
     paths = [stem.with_name(f"{stem.name}.{kind}") for kind in ("png", "svg")]
     for path in paths:
         buffer = io.BytesIO()

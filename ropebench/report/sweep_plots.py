@@ -26,7 +26,7 @@ AXIS_LABELS = {"perplexity": "perplexity (lower is better)", "retrieval": "retri
 
 
 def drawn_settings(grid: Grid) -> dict[str, dict[str, Any]]:
-    """The settings to draw, each with its line's look. Of too many: the controls, and the best at the longest length."""
+    """The settings to draw, each with its look. Of too many: the controls, and the best at the longest length."""
     labels = list(grid.settings)
     if len(labels) > MAX_SETTINGS:
         ranking = Verdict(grid).rank(grid.at(grid.lengths[-1]))

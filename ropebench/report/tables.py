@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeAlias
 
 import pandas as pd
 from rich import box
@@ -14,7 +15,7 @@ from rich.text import Text
 from ropebench.files import write_atomically
 from ropebench.terminal import printable
 
-Block = str | pd.DataFrame
+Block: TypeAlias = str | pd.DataFrame
 
 
 @dataclass(frozen=True)

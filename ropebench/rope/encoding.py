@@ -38,7 +38,8 @@ class Encoding:
     def from_dict(cls, fields: dict[str, Any]) -> Self:
         """The inverse of `dataclasses.asdict`."""
         far = fields["far"] and FarPositions(**fields["far"])
-        return cls(**fields | {"far": far, "slopes": fields["slopes"] and tuple(fields["slopes"])})
+        slopes = fields["slopes"] and tuple(fields["slopes"])
+        return cls(fields["frequencies"], fields["attention_factor"], fields["logn_length"], far, slopes)
 
 
 def alibi(heads: int) -> Encoding:

@@ -35,7 +35,7 @@ def train(
     out: str | Path | None = None,
     size: str = "small",
     preset: str = "standard",
-    base: str | float = 1e4,
+    base: str | float = "1e4",
     length: str | int = "2k",
     corpus: str | Path | None = None,
     field: str = "text",

@@ -1,0 +1,79 @@
+"""Small models, and plain Transformers as the yardstick."""
+
+import json
+import math
+import shutil
+
+import torch
+import torch.nn.functional as F
+
+from ropebench.corpus.samples import draw_samples
+from ropebench.corpus.sources import open_corpus
+from ropebench.corpus.split import unseen
+from ropebench.models.configs import BUNDLED
+
+# A sweep of a few seconds, in which the bundled model is taken to be trained at 256.
+SMALL = {"lengths": "256,512", "trained_length": 256, "samples": 2, "device": "cpu"}
+SMALL_FLAGS = [word for key, value in SMALL.items() for word in (f"--{key.replace('_', '-')}", value)]
+
+ARCHITECTURES = {
+    "llama": {},
+    "mistral": {"sliding_window": 40},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1},
+    "qwen3": {"head_dim": 32},
+    "gpt_neox": {"rotary_pct": 0.25},
+    "phi3": {"partial_rotary_factor": 0.75, "original_max_position_embeddings": 64},
+    "gemma3_text": {
+        "head_dim": 32,
+        "query_pre_attn_scalar": 24,
+        "sliding_window": 40,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "final_logit_softcapping": 5.0,
+    },
+    "smollm3": {"no_rope_layers": [1, 0]},  # Its second layer has no positions.
+    "cohere": {},  # The interleaved layout, and scaled logits.
+}
+
+
+def random_model(folder, model_type, **fields):
+    import transformers
+
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
+    sizes |= {"num_key_value_heads": 2, "vocab_size": 2048, "max_position_embeddings": 64, "initializer_range": 0.2}
+    sizes |= {"pad_token_id": None, "bos_token_id": None, "eos_token_id": None}
+    config = transformers.AutoConfig.for_model(model_type, **sizes | ARCHITECTURES.get(model_type, {}) | fields)
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(BUNDLED / name, folder)
+    return folder
+
+
+def default_samples(model, span, count):
+    return draw_samples(unseen(open_corpus(None), {}), model.encode, span, count)[0]
+
+
+def plain_transformers(folder, overrides):
+    import transformers
+
+    config = transformers.AutoConfig.from_pretrained(folder, **overrides)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, config=config, dtype=torch.float32).eval()
+
+
+@torch.no_grad()
+def transformers_perplexity(folder, overrides, samples, length, targets):
+    model, losses = plain_transformers(folder, overrides), []
+    for sample in samples:
+        ids = torch.from_numpy(sample.tokens[-length:])
+        logits = model(ids[None], use_cache=False, logits_to_keep=targets + 1).logits[0, :-1]
+        losses.append(F.cross_entropy(logits, ids[-targets:]).item())
+    return math.exp(sum(losses) / len(losses))
+
+
+def value(summary, setting, length, metric="perplexity"):
+    return summary[(summary.setting == setting) & (summary.length == length) & (summary.metric == metric)].value.item()
+
+
+def write_json(path, content):
+    path.write_text(json.dumps(content))
+    return path
