@@ -40,27 +40,18 @@ def candidates(form: str, head_dim: int) -> list[Candidate]:
             for (pairs, warps), heads in product([(512, 2), (512, 4), (1024, 4), (2048, 4)], (2, 4, 8))
         ]
     if form == "decode":  # The tiles, then programs per processor.
-        shapes = [(16, 32, 2), (16, 32, 4), (16, 64, 4), (16, 128, 4), (16, 128, 8)]
-        return [(*shape, stages, None, load) for shape, stages, load in product(shapes, (2, 3, 4), (1, 2, 4))]
-    shapes = [
-        (64, 32, 4),
-        (64, 64, 4),
-        (64, 128, 4),
-        (128, 32, 8),
-        (128, 64, 4),
-        (128, 64, 8),
-        (128, 128, 4),
-        (128, 128, 8),
-    ]
-    fitting = [(rows, keys, warps) for rows, keys, warps in shapes if rows * (head_dim + keys) <= 6144 * warps]
-    capped = [
-        (*shape, cap)
-        for shape, cap in product(fitting, (None, 128, 168))
-        if not cap or shape[0] * (head_dim + shape[1]) <= 25 * cap * shape[2]
-    ]
-    return [
-        (*shape, stages, cap, 2) for (*shape, cap), stages in product(capped, (2, 3)) if (cap, shape[2]) != (168, 8)
-    ]
+        shapes = [(16, 32, 2), (16, 32, 4), (16, 64, 4), (16, 128, 8)]
+        grid = product(shapes, (2, 3, 4), (False, True), (1, 2, 4))
+        return [(*shape, stages, descriptors, None, load) for shape, stages, descriptors, load in grid]
+    found: list[Candidate] = []
+    for rows, keys, warps, stages in product((64, 128), (32, 64, 128), (4, 8), (2, 3)):
+        sums = rows * (head_dim + keys) // (32 * warps)  # The accumulators that each thread holds.
+        if rows >= 16 * warps and (keys > 32 or head_dim > 64) and sums <= 160:
+            caps = [cap for cap in ((128, 168) if warps == 4 else (128,)) if 0.5 * cap <= sums <= 0.8 * cap]
+            found += [
+                (rows, keys, warps, stages, *rest, 2) for rest in [(False, None), *product([True], [None, *caps])]
+            ]
+    return found
 
 
 def make_case(form: str, head_dim: int, length: int) -> Case:
@@ -76,8 +67,8 @@ def run_with(form: str, case: Case, candidate: Candidate) -> partial:
             with patch.multiple(rotation_triton, **dict(zip(names, candidate, strict=True))):
                 return run()
         with (
-            patch.object(tiles, "pick", lambda *_: Tiles(*candidate[:5])),
-            patch.object(attention_launch, "PROGRAMS_PER_PROCESSOR", candidate[5]),
+            patch.object(tiles, "pick", lambda *_: Tiles(*candidate[:6])),
+            patch.object(attention_launch, "PROGRAMS_PER_PROCESSOR", candidate[6]),
         ):
             return run()
 
@@ -110,7 +101,7 @@ def main(chosen: list[tuple[str, int]]) -> None:
             for name, (seconds, _) in time_in_turns(runs, torch.device("cuda", 0)).items():
                 rows.setdefault(name, []).append(1e3 * float(np.median(seconds)))
         for name, times in sorted(rows.items(), key=lambda row: np.prod(row[1])):
-            print(f"  {name:28}", *(f"{time:9.4f}" for time in times), flush=True)
+            print(f"  {name:36}", *(f"{time:9.4f}" for time in times), flush=True)
     for job, fault in faults.items():
         if fault:
             print("left out:", job, fault)

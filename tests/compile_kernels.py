@@ -86,11 +86,14 @@ def jobs(everything):
         yield rotate, (head_dim, rotary_dim, dtype, interleaved)
     for form, head_dim, dtype in product(forms, dims, (torch.bfloat16, torch.float32)):
         yield attend, (form, head_dim, dtype)
+    for head_dim in dims:
+        yield attend, ("prefill", head_dim, torch.bfloat16, "rerope", head_dim // 4)
     if everything:
         for form, head_dim in product(forms, dims):
             yield attend, (form, head_dim, torch.float16, "yarn")
             yield attend, (form, head_dim, torch.bfloat16, "rerope", head_dim, "interleaved", (5,))
-            yield attend, (form, head_dim, torch.bfloat16, "rerope", head_dim // 4)
+            if form != "prefill":
+                yield attend, (form, head_dim, torch.bfloat16, "rerope", head_dim // 4)
             if form != "rotating":
                 yield attend, (form, head_dim, torch.bfloat16, "alibi")
         for form, head_dim in product(forms, (80, 96)):

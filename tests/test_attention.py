@@ -68,6 +68,18 @@ def test_awkward_heads(dtype, form, head_dim, rotary_dim, layout, method):
     assert_close(got, oracle.attention(q, k, v, encoding, layout))
 
 
+@oracle.needs_triton
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("queries", [2, 150])
+def test_pointers_and_tensor_descriptors_both_work(monkeypatch, capability, queries):
+    if capability == 90 and DEVICE.type == "cuda" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("Hopper's tiles need its shared memory")
+    monkeypatch.setattr("ropebench.kernels.attention_launch.card", lambda device: (capability, 8))
+    q, k, v = inputs(4, 2, queries, 600, 80, torch.float16)
+    encoding = encode("self-extend", 80, 600, 4)
+    assert_close(attention(q, k, v, encoding, kernel="fused"), oracle.attention(q, k, v, encoding))
+
+
 @kernels
 @pytest.mark.parametrize("method", ["yarn", "rerope:window=70", "alibi"])
 @pytest.mark.parametrize("window", [1, 50, 270])
@@ -142,8 +154,9 @@ def test_gradients(kernel, method):
 def test_offsets_beyond_32_bits(kernel):
     x = torch.empty(2**31 + 32, dtype=torch.float16, device=DEVICE).as_strided((1, 1, 3, 32), (32, 32, 2**30, 1))
     x.copy_(randn(1, 1, 3, 32))
-    encoding = encode("rerope:window=1", 32, 3, 1)
-    assert_close(attention(x, x, x, encoding, kernel=kernel), oracle.attention(x, x, x, encoding))
+    encoding = encode("rerope:window=1", 32, 3, 3)
+    for view in (x, x.expand(1, 2, 3, 32).transpose(1, 2)):  # The large stride between tokens, then between heads.
+        assert_close(attention(view, view, view, encoding, kernel=kernel), oracle.attention(view, view, view, encoding))
 
 
 @pytest.mark.gpu

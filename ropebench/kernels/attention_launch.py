@@ -1,10 +1,9 @@
 """From a problem to a launch of the attention kernel."""
 
-from dataclasses import replace
 from functools import cache
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -29,6 +28,16 @@ def card(device: torch.device) -> tuple[int, int]:
     return 10 * properties.major + properties.minor, properties.multi_processor_count
 
 
+def _readable(x: Tensor) -> Tensor:
+    """The kernel needs adjacent dimensions, and 32-bit offsets within a tile."""
+    return x if x.stride(3) == 1 and x.stride(2) < 1 << 22 else x.clone(memory_format=torch.contiguous_format)
+
+
+def _describable(x: Tensor) -> bool:
+    """A tensor descriptor needs its start and every row on a multiple of 16 bytes."""
+    return x.data_ptr() % 16 == 0 and all(step and step % 8 == 0 for step in x.stride()[:3])
+
+
 def attend(problem: Problem, rotate_keys: bool | None = None) -> Tensor:
     """Run the kernel. Q is always rotated on chip; `rotate_keys` says whether K is too, or once beforehand.
 
@@ -38,11 +47,7 @@ def attend(problem: Problem, rotate_keys: bool | None = None) -> Tensor:
     batch, heads, queries, head_dim = problem.q.shape
     if head_dim > MAX_HEAD_DIM:
         raise UsageError(f"The fused kernel takes heads of up to {MAX_HEAD_DIM}, not {head_dim}. Use --kernel auto.")
-    if spare := -head_dim % 8:  # Tensor descriptors need rows of a multiple of 16 bytes.
-        q, k, v = (F.pad(x, (0, spare)) for x in (problem.q, problem.k, problem.v))
-        return attend(replace(problem, q=q, k=k, v=v), rotate_keys)[..., :head_dim]
-
-    q = problem.q if problem.q.stride(3) == 1 else problem.q.contiguous()
+    q, k, v = map(_readable, (problem.q, problem.k, problem.v))
     placement, keys, group = problem.placement, problem.k.shape[2], heads // problem.k.shape[1]
     encoding, pairs = placement.encoding, len(placement.encoding.frequencies)
     packed = 1 if encoding.slopes else group  # Under ALiBi each head has its own reach.
@@ -50,7 +55,8 @@ def attend(problem: Problem, rotate_keys: bool | None = None) -> Tensor:
     rotate_keys = (decoding if rotate_keys is None else rotate_keys) and not problem.keys_rotated
     capability, processors = card(q.device)
     block_dim = max(32, power_of_two(head_dim))
-    form = "decode" if decoding else "rotating" if rotate_keys else "prefill"
+    gathers = problem.layout == "half" and 0 < pairs < block_dim // 2
+    form = "decode" if decoding else "rotating" if rotate_keys else "gathering" if gathers else "prefill"
     tile = tiles.pick(form, block_dim, q.element_size(), capability)
 
     programs = batch * heads // packed * -(-queries * packed // tile.rows)
@@ -65,29 +71,26 @@ def attend(problem: Problem, rotate_keys: bool | None = None) -> Tensor:
         parts = q.new_empty(batch, heads, queries, splits, head_dim, dtype=torch.float32)
         log_total = parts.new_empty(parts.shape[:-1])
 
-    def describe(x: Tensor) -> TensorDescriptor:
-        *steps, last = x.stride()
-        if last != 1 or x.data_ptr() % 16 or any(step % 8 or not step for step in steps):
-            x = x.clone(memory_format=torch.contiguous_format)
-        return TensorDescriptor(x, list(x.shape), list(x.stride()), [1, 1, tile.keys, block_dim])
-
     # Half-precision tables are as exact as the rotated values that they go into, at half the traffic.
     table_dtype = torch.float32 if q.element_size() == 4 else torch.float16
     near_table = placement.near.cos_sin(table_dtype)
-    near_k = describe(problem.k if rotate_keys else problem.near_keys())
+    near_k = k if rotate_keys else problem.near_keys()
     far_k = far_query_table = far_key_table = None
     if encoding.far:
         far_queries, far_keys = placement.far
-        far_k = near_k if rotate_keys else describe(problem.rotated(problem.k, far_keys))
+        far_k = k if rotate_keys else problem.rotated(k, far_keys)
         far_query_table = far_queries.cos_sin(table_dtype)
         far_key_table = far_keys.cos_sin(table_dtype) if rotate_keys else far_query_table
+    sources: list[Any] = [near_k, far_k, v]
+    strides: list[Any] = [near_k.stride()[:3], v.stride()[:3]]
+    if tile.descriptors and _describable(near_k) and _describable(v):
+        box = [1, 1, tile.keys, block_dim]
+        sources, strides = [x if x is None else TensorDescriptor.from_tensor(x, box) for x in sources], [None, None]
 
     with torch.cuda.device_of(q):
         attention_kernel[(programs * splits,)](
             q,
-            near_k,
-            far_k,
-            describe(problem.v),
+            *sources,
             parts,
             log_total,
             near_table,
@@ -97,6 +100,7 @@ def attend(problem: Problem, rotate_keys: bool | None = None) -> Tensor:
             placement.slopes if encoding.slopes else None,
             problem.alibi_reach() if encoding.slopes else None,
             q.stride()[:3],
+            *strides,
             parts.stride()[:3],
             placement.length * pairs if placement.padding else 0,
             batch,
@@ -120,6 +124,7 @@ def attend(problem: Problem, rotate_keys: bool | None = None) -> Tensor:
             num_warps=tile.warps,
             num_stages=tile.stages,
             maxnreg=tile.registers,
+            enable_fp_fusion=True,
         )
         if splits > 1:
             grid = (batch * heads * queries,)

@@ -29,7 +29,9 @@ def _turn(
         rotated = pair < PAIRS
     else:
         dims = tl.arange(0, 2 * HALF)[None, :]
-        pair = dims % PAIRS
+        # Told that pairs come in aligned runs, the compiler loads several at once.
+        RUN: tl.constexpr = min(PAIRS & -PAIRS, 8)
+        pair = tl.max_contiguous(tl.multiple_of(tl.arange(0, 2 * HALF) % PAIRS, RUN), RUN)[None, :]
         rotated = dims < 2 * PAIRS
     offsets = rows[:, None] * PAIRS + pair
     cos = tl.load(table[0] + offsets, live[:, None] & rotated, other=0.0).to(tl.float32)
@@ -47,16 +49,45 @@ def _turn(
 
 
 @triton.jit
+def _fetch(
+    source: tl.tensor,
+    strides: tl.tuple,
+    where: tl.tuple,
+    MASKED: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+) -> tl.tensor:
+    """A tile of K or V, with zeros past its edges. With no strides, `source` is a tensor descriptor."""
+    row, head, start, end = where
+    if strides is None:
+        tile = source.load([row, head, start, 0]).reshape(BLOCK_KEYS, BLOCK_DIM)
+    else:
+        keys, dims = tl.arange(0, BLOCK_KEYS)[:, None], tl.arange(0, BLOCK_DIM)[None, :]
+        mask = dims < HEAD_DIM
+        if MASKED:
+            mask = mask & (keys < end - start)
+        corner = (
+            source
+            + row.to(tl.int64) * strides[0]
+            + head.to(tl.int64) * strides[1]
+            + tl.cast(start, tl.int64) * strides[2]
+        )
+        tile = tl.load(corner + (keys * strides[2] + dims), mask, other=0.0)
+    return tile
+
+
+@triton.jit
 def _visit(
     state: tl.tuple,
     q: tl.tensor,
     band: tl.tuple,
     block: tl.tuple,
-    begin: tl.tensor,
-    end: tl.tensor,
-    gap_begin: tl.tensor,
-    gap: tl.tensor,
+    span: tl.tuple,
+    k_strides: tl.tuple,
+    v_strides: tl.tuple,
     MASKED: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     ALIBI: tl.constexpr,
     KEY_PAIRS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
@@ -64,12 +95,14 @@ def _visit(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The inner loop: fold keys begin..end, less a gap, into the running softmax. Logits are in base 2."""
     weighted, total, peak = state
+    begin, end, gap_begin, gap = span
     K, _query_table, key_table, nearest, farthest = band
     V, row, key_head, positions, first_query, _last_query, first_key, _key_begin, key_end, scale, slope = block
     for step in range(begin, end - gap, BLOCK_KEYS):
         start = tl.where(step < gap_begin, step, step + gap) if MASKED else step
         keys = start + tl.arange(0, BLOCK_KEYS)
-        k = K.load([row, key_head, start, 0]).reshape(BLOCK_KEYS, q.shape[1])
+        where = (row, key_head, start, key_end)
+        k = _fetch(K, k_strides, where, MASKED, HEAD_DIM, BLOCK_KEYS, q.shape[1])
         if KEY_PAIRS > 0:
             k = _turn(k, key_table, keys, keys < key_end, KEY_PAIRS, INTERLEAVED)
         logits = tl.dot(q, k.T, input_precision="tf32x3")
@@ -85,7 +118,7 @@ def _visit(
         weights = tl.exp2(logits * pending - new_peak[:, None])
         shrink = tl.exp2(peak - new_peak)
         total = total * shrink + tl.sum(weights, 1)
-        v = V.load([row, key_head, start, 0]).reshape(BLOCK_KEYS, q.shape[1])
+        v = _fetch(V, v_strides, where, MASKED, HEAD_DIM, BLOCK_KEYS, q.shape[1])
         weighted = tl.dot(weights.to(v.dtype), v, weighted * shrink[:, None], input_precision="tf32x3")
         peak = new_peak
     return weighted, total, peak
@@ -97,6 +130,8 @@ def _band(
     queries: tl.tuple,
     band: tl.tuple,
     block: tl.tuple,
+    k_strides: tl.tuple,
+    v_strides: tl.tuple,
     HEAD_DIM: tl.constexpr,
     PAIRS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
@@ -120,11 +155,25 @@ def _band(
     if PAIRS > 0:
         q = _turn(q, query_table, positions, live, PAIRS, INTERLEAVED)
     KEY_PAIRS: tl.constexpr = PAIRS if ROTATE_KEYS else 0
-    state = _visit(
-        state, q, band, block, clear_begin, clear_end, 0, 0, False, ALIBI, KEY_PAIRS, INTERLEAVED, BLOCK_KEYS
-    )
-    gap = clear_end - clear_begin
-    return _visit(state, q, band, block, begin, end, clear_begin, gap, True, ALIBI, KEY_PAIRS, INTERLEAVED, BLOCK_KEYS)
+    clear, edges = (clear_begin, clear_end, 0, 0), (begin, end, clear_begin, clear_end - clear_begin)
+    for MASKED in tl.static_range(2):
+        span = edges if MASKED else clear
+        state = _visit(
+            state,
+            q,
+            band,
+            block,
+            span,
+            k_strides,
+            v_strides,
+            MASKED,
+            HEAD_DIM,
+            ALIBI,
+            KEY_PAIRS,
+            INTERLEAVED,
+            BLOCK_KEYS,
+        )
+    return state
 
 
 @triton.jit
@@ -135,9 +184,9 @@ def _row_of(table: tl.tuple, offset: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 @triton.jit(do_not_specialize=["batch", "heads", "queries", "keys", "window", "limit", "splits", "keys_per_split"])
 def attention_kernel(
     Q: tl.tensor,
-    K: tl.tensor_descriptor,
-    FarK: tl.tensor_descriptor,
-    V: tl.tensor_descriptor,
+    K: tl.tensor,
+    FarK: tl.tensor,
+    V: tl.tensor,
     Out: tl.tensor,
     LogTotal: tl.tensor,
     near_table: tl.tuple,
@@ -147,6 +196,8 @@ def attention_kernel(
     Slopes: tl.tensor,
     Reach: tl.tensor,
     q_strides: tl.tuple,
+    k_strides: tl.tuple,
+    v_strides: tl.tuple,
     out_strides: tl.tuple,
     table_stride: tl.tensor,
     batch: tl.tensor,
@@ -170,6 +221,7 @@ def attention_kernel(
 ) -> None:
     """A block's rows are (query, head) pairs of PACKED heads that share a key head, so they share its reads too.
 
+    K, FarK and V are pointers, or tensor descriptors if their strides are None.
     An argument that a variant does not need is None, and the code that uses it is compiled out.
     """
     LOG2_E: tl.constexpr = 1.4426950408889634
@@ -203,10 +255,14 @@ def attention_kernel(
     offset = row64 * table_stride
     if FarK is not None:
         far = (FarK, _row_of(far_query_table, offset), _row_of(far_key_table, offset), window, limit)
-        state = _band(state, own, far, block, HEAD_DIM, PAIRS, INTERLEAVED, ROTATE_KEYS, ALIBI, BLOCK_KEYS)
+        state = _band(
+            state, own, far, block, k_strides, v_strides, HEAD_DIM, PAIRS, INTERLEAVED, ROTATE_KEYS, ALIBI, BLOCK_KEYS
+        )
         limit = tl.minimum(limit, window)
     near = (K, _row_of(near_table, offset), _row_of(near_table, offset), 0, limit)
-    weighted, total, peak = _band(state, own, near, block, HEAD_DIM, PAIRS, INTERLEAVED, ROTATE_KEYS, ALIBI, BLOCK_KEYS)
+    weighted, total, peak = _band(
+        state, own, near, block, k_strides, v_strides, HEAD_DIM, PAIRS, INTERLEAVED, ROTATE_KEYS, ALIBI, BLOCK_KEYS
+    )
 
     total = tl.where(total == 0, 1.0, total)
     target = row64 * out_strides[0] + head64 * out_strides[1] + query64 * out_strides[2]

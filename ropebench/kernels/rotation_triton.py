@@ -140,5 +140,6 @@ def rotate(tensors: tuple[Tensor, ...], angles: Angles, interleaved: bool, inver
             HEADS_PER_PROGRAM,
             num_warps=WARPS,
             num_stages=1,
+            enable_fp_fusion=True,
         )
     return results
