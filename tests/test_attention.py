@@ -105,6 +105,18 @@ def test_any_lengths_and_windows(keys, share, window, near, group):
         assert_close(attention(q, k, v, encoding, kernel=kernel, sliding_window=window), truth)
 
 
+@pytest.mark.parametrize("method", ["yarn", "self-extend:window=30:group=3", "rerope:window=100", "alibi"])
+@pytest.mark.parametrize("window", [None, 130])
+def test_keys_in_several_tiles(monkeypatch, method, window):
+    monkeypatch.setattr(attention_reference, "CPU_BLOCK", 16)
+    monkeypatch.setattr(attention_reference, "TILE_BYTES", 0)
+    tensors = [x.cpu().requires_grad_() for x in inputs(2, 1, 150, 201, 32)]
+    encoding = encode(method, 32, 201, 2)
+    got, truth = (f(*tensors, encoding, sliding_window=window) for f in (attention, oracle.attention))
+    assert_close(got, truth)
+    assert_close(*(torch.autograd.grad(out.square().sum(), tensors[0])[0] for out in (got, truth)))
+
+
 @kernels
 @pytest.mark.parametrize("method", ["yarn:logn=true", "self-extend", "alibi"])
 def test_left_padding_and_neighbours_change_nothing(kernel, method):

@@ -1,6 +1,7 @@
 """Attention in plain PyTorch: SDPA where it applies, and blocks of queries for everything else."""
 
 import itertools
+from collections.abc import Iterable
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +12,8 @@ from ropebench.kernels.problem import Problem
 
 CPU_BLOCK = 256
 GPU_BLOCK = 2048
+# Larger tiles of scores leave a CPU's cache, and the allocator gives each of them fresh pages.
+TILE_BYTES = 1 << 24
 
 
 def sdpa(problem: Problem) -> Tensor:
@@ -49,29 +52,61 @@ def blocked(problem: Problem) -> Tensor:
     if encoding.slopes:
         distances = _distances(block, min(keys, block + max(map(max, reaches))), v.device).to(v.dtype)
 
+    def scores(row: int, head: int, own: slice, stop: int, low: int, high: int) -> Tensor:
+        """The logits of a block of queries, the last of which is token stop - 1, for keys low..high."""
+        rows, shared = own.stop - own.start, head // group
+
+        def corner(table: Tensor, first: int) -> Tensor:
+            return table[-rows:, first - stop : high - stop or None]
+
+        if encoding.far:
+            logits = linear(far_q[row, head, own], far_k[row, shared, low:high])
+            if (first := max(low, stop - is_near.shape[1])) < high:
+                near = linear(q[row, head, own], k[row, shared, first:high])
+                logits[:, first - low :] = torch.where(corner(is_near, first), near, logits[:, first - low :])
+        else:
+            logits = linear(q[row, head, own], k[row, shared, low:high])
+        if encoding.slopes:
+            logits.add_(corner(distances, low), alpha=-encoding.slopes[head])
+        if high == stop:
+            logits[:, -rows:] += future[:rows, :rows]
+        if (expired := stop - limit - low) > 0:
+            logits[:, :expired] += future.T[:rows, rows - 1 - expired : rows - 1]
+        return logits
+
     out = torch.zeros_like(problem.q)
+    tile = max(TILE_BYTES // (block * v.element_size()), 2 * block) if v.is_cpu else keys
     for row, head in itertools.product(range(batch), range(heads)):
-        first_key, shared = placement.padding[row] if placement.padding else 0, head // group
+        first_key = placement.padding[row] if placement.padding else 0
         first_query = max(first_key, keys - queries)
         for stop in range(keys, first_query, -block):
             start = max(stop - block, first_query)
-            low, rows = max(first_key, start - reaches[row][head] + 1), stop - start
-            own = row, head, slice(start - keys + queries, stop - keys + queries)
-            if encoding.far:
-                scores = linear(far_q[own], far_k[row, shared, low:stop])
-                near = min(stop - low, is_near.shape[1])
-                near_scores = linear(q[own], k[row, shared, stop - near : stop])
-                scores[:, -near:] = torch.where(is_near[-rows:, -near:], near_scores, scores[:, -near:])
-            else:
-                scores = linear(q[own], k[row, shared, low:stop])
-            if encoding.slopes:
-                scores.add_(distances[-rows:, low - stop :], alpha=-encoding.slopes[head])
-            scores[:, -rows:] += future[:rows, :rows]
-            if (expired := stop - limit - low) > 0:
-                scores[:, :expired] += future.T[:rows, rows - 1 - expired : rows - 1]
-            weights = torch.softmax(scores, -1, out=None if scores.requires_grad else scores)
-            out[own] = linear(weights, v[row, shared, low:stop].T)
+            own = slice(start - keys + queries, stop - keys + queries)
+            lowest = max(first_key, start - reaches[row][head] + 1)
+            # No tile is narrow, so each query sees some key in each.
+            spans = list(itertools.pairwise([lowest, *range(stop - tile, lowest + tile // 2, -tile)[::-1], stop]))
+            tiles = ((scores(row, head, own, stop, a, b), v[row, head // group, a:b]) for a, b in spans)
+            out[row, head, own] = _average(tiles) if len(spans) > 1 else _weigh(*next(tiles))[0]
     return out
+
+
+def _weigh(logits: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    """The values' weighted mean, and the weights, which overwrite the logits."""
+    weights = torch.softmax(logits, -1, out=None if logits.requires_grad else logits)
+    return linear(weights, values.T), weights
+
+
+def _average(tiles: Iterable[tuple[Tensor, Tensor]]) -> Tensor:
+    """One softmax over several tiles of (logits, values), with only one tile in memory at a time."""
+    means, log_totals = [], []
+    for logits, values in tiles:
+        peak = logits.amax(-1, keepdim=True)
+        mean, weights = _weigh(logits, values)
+        wide = torch.promote_types(mean.dtype, torch.float32)
+        means.append(mean)
+        # The largest weight is exp(peak) over the tile's total.
+        log_totals.append(peak.to(wide) - weights.amax(-1, keepdim=True).to(wide).log())
+    return (torch.stack(log_totals).softmax(0) * torch.stack(means)).sum(0)
 
 
 def _distances(rows: int, columns: int, device: torch.device) -> Tensor:

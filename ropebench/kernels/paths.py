@@ -19,7 +19,7 @@ from ropebench.kernels.problem import Problem
 RACE_REPEATS = 5
 CHECKED_KEYS = 300
 # Below these many keys, SDPA wins on a CPU even where blocks have faster products.
-MIN_BLOCKED_KEYS = {torch.bfloat16: 1024, torch.float32: 4096}
+MIN_BLOCKED_KEYS = {torch.bfloat16: 1024, torch.float32: 1536}
 
 
 def _triton(problem: Problem) -> Tensor:
