@@ -143,7 +143,8 @@ def test_names_stay_text_everywhere(capsys):
         "spectrum",
     }
     for path in drawn[1::2]:
-        assert "=<script>$x_$[red]" in "".join(ET.parse(path).getroot().itertext())
+        text = "".join(ET.parse(path).getroot().itertext())
+        assert "=<script>$x_$[red]" in text and "mathdefault" not in text
 
 
 def test_a_method_keeps_its_colour():

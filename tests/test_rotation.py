@@ -110,6 +110,17 @@ def test_sizes_beyond_the_limit_of_a_grid_axis(kernel, shape):
     assert relative_error(q, oracle.rotate(x, positions, frequencies(4))) < 2e-7
 
 
+def test_a_call_does_not_depend_on_the_one_before(kernel):
+    x, positions, speeds = randn(1, 1, 4, 8), torch.arange(4), frequencies(8)
+    with torch.inference_mode():
+        apply_rope(x, x, positions, speeds, kernel=kernel)
+    for change in (lambda: None, lambda: positions.add_(3), lambda: speeds.mul_(0.5)):
+        change()
+        q, _ = apply_rope(x.requires_grad_(), x, positions, speeds, kernel=kernel)
+        assert relative_error(q, oracle.rotate(x, positions, speeds)) < 2e-7
+        torch.testing.assert_close(torch.autograd.grad(q.square().sum(), x)[0], 2 * x)
+
+
 def test_no_tokens(kernel):
     x = randn(1, 2, 0, 8, dtype=torch.float16)
     assert apply_rope(x, x, torch.arange(0), frequencies(8), kernel=kernel)[0].shape == x.shape

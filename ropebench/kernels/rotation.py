@@ -1,5 +1,6 @@
 """`apply_rope`: checks, the choice of kernel, and gradients."""
 
+from collections import deque
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -39,8 +40,24 @@ def apply_rope(
     if frequencies.ndim != 1 or 2 * frequencies.shape[0] > head_dim:
         raise UsageError(f"frequencies must list at most {head_dim // 2} pairs; it is {tuple(frequencies.shape)}.")
     angles = Angles(positions if positions.ndim == 2 else positions[None], frequencies.contiguous())
+    if q.is_cpu and not frequencies.requires_grad:
+        angles = _remembered(angles)
     q, k = rotate((q, k), angles, layout, kernel)
     return q, k
+
+
+_latest: deque[Angles] = deque(maxlen=1)
+
+
+def _remembered(angles: Angles) -> Angles:
+    """The last call's angles if they are equal in value, so that a model's layers share one table of cos and sin."""
+    for known in list(_latest):
+        alike = known.positions.dtype == angles.positions.dtype and torch.equal(known.positions, angles.positions)
+        if alike and torch.equal(known.frequencies, angles.frequencies):
+            return known
+    kept = Angles(angles.positions.detach().clone(), angles.frequencies.clone())
+    _latest.append(kept)
+    return kept
 
 
 def check_alike(q: Tensor, k: Tensor) -> None:

@@ -128,10 +128,14 @@ def _layer(text: Any, parameters: dict[str, Any], layer_type: str | None) -> Pub
 
 @contextmanager
 def quiet(transformers: Any) -> Iterator[None]:
-    """Hold back Transformers' advice on configs, which `explain` gives in its own words."""
+    """Hold back Transformers' progress bars, and its advice on configs, which `explain` gives in its own words."""
     before = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
+    bars = transformers.logging.is_progress_bar_enabled()
+    transformers.logging.disable_progress_bar()
     try:
         yield
     finally:
         transformers.logging.set_verbosity(before)
+        if bars:
+            transformers.logging.enable_progress_bar()

@@ -15,13 +15,14 @@ from ropebench.rope import decay
 from ropebench.rope.encoding import Encoding
 from ropebench.runs import CROP
 
-BINS, POINTS_PER_BIN = 72, 48
+BINS, POINTS_PER_BIN = 30, 128
 
 
 def _encodings(grid: Grid) -> Iterator[tuple[Encoding, dict[str, Any]]]:
-    for label, look in drawn_settings(grid).items():
+    for number, (label, look) in enumerate(drawn_settings(grid).items()):
         if label != CROP and (cell := grid.settings[label].get(grid.lengths[-1])):
-            yield Encoding.from_dict(cell.encoding), look
+            # Staggered markers show a line that lies under another.
+            yield Encoding.from_dict(cell.encoding), look | {"markevery": (0.04 * (number % 5), 0.2)}
 
 
 def _figure(grid: Grid, title: str) -> Figure:
@@ -39,11 +40,12 @@ def decay_curves(grid: Grid) -> Figure:
     x = distances.reshape(BINS, -1).mean(1)
     for encoding, look in _encodings(grid):
         for axes, curve in ((bound, decay.roformer_bound), (score, decay.aligned_score)):
-            axes.plot(x, curve(encoding, distances).reshape(BINS, -1).mean(1), markevery=12, **look)
+            axes.plot(x, curve(encoding, distances).reshape(BINS, -1).mean(1), **look)
     spread = grid.geometry.rotary_dim**-0.5
     score.axhspan(-spread, spread, color="0.88", zorder=0, label="independent q, k:\nmean 0, ± 1 s.d.")
     for axes, label in ((bound, "RoFormer's bound"), (score, "mean score for k = q (1 at distance 0)")):
         axes.set(xscale="log", xlabel="distance (tokens; local means)", ylabel=label)
+        style.plain_numbers(axes.xaxis)
         style.mark(axes, grid.geometry.trained_length, "trained length")
     figure.legend(*score.get_legend_handles_labels(), loc="outside right center", fontsize=8)
     return figure
@@ -54,11 +56,12 @@ def spectrum(grid: Grid) -> Figure:
     wavelength, slowdown = figure.axes
     geometry = grid.geometry
     for encoding, look in _encodings(grid):
-        frequencies, every = np.array(encoding.frequencies), max(1, len(encoding.frequencies) // 8)
-        wavelength.plot(math.tau / frequencies, markevery=every, **look)
-        slowdown.plot(geometry.frequencies / frequencies, markevery=every, **look)
+        frequencies = np.array(encoding.frequencies)
+        wavelength.plot(math.tau / frequencies, **look)
+        slowdown.plot(geometry.frequencies / frequencies, **look)
     wavelength.axhline(geometry.trained_length, color="0.4", linestyle=":", linewidth=1, label="trained length")
-    wavelength.set(yscale="log", ylabel="wavelength (tokens)")
+    wavelength.set_ylabel("wavelength (tokens)")
+    style.log_axis(wavelength)
     slowdown.set_ylabel("times slower than in training")
     style.log_axis(slowdown)
     style.mark(slowdown, min(max(geometry.pair_with_turns(1), 0), len(geometry.pairs)), "one turn in training")

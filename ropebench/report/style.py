@@ -8,8 +8,9 @@ from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from ropebench.files import write_atomically
 from ropebench.options import format_length
@@ -43,6 +44,7 @@ def paper() -> AbstractContextManager[None]:
             "lines.linewidth": 1.5,
             "lines.markersize": 4.5,
             "legend.frameon": False,
+            "legend.handlelength": 3.2,
             "figure.constrained_layout.use": True,
             "text.parse_math": False,  # A name with dollar signs is not a formula.
             "text.usetex": False,
@@ -78,10 +80,16 @@ def log_axis(axes: Axes) -> None:
     """A logarithmic y axis with plain numbers. Call it after drawing."""
     axes.set_yscale("log")
     low, high = axes.get_ylim()
-    steps = range(1, 10) if high < 5 * low else (1, 2, 5) if high < 300 * low else (1,)
-    axes.yaxis.set_major_locator(LogLocator(subs=steps))
-    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
-    axes.yaxis.set_minor_formatter(NullFormatter())
+    axes.yaxis.set_major_locator(
+        MaxNLocator(5) if high < 4 * low else LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,))
+    )
+    plain_numbers(axes.yaxis)
+
+
+def plain_numbers(axis: Axis) -> None:
+    """Matplotlib would label a logarithmic axis with formulas, which are switched off."""
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}".replace("e+0", "e").replace("e+", "e")))
+    axis.set_minor_formatter(NullFormatter())
 
 
 def save(figure: Figure, stem: Path) -> list[Path]:

@@ -84,7 +84,7 @@ def _table(run: Run, grid: Grid) -> Section:
             }
             rows.append({"length": format_length(length), "setting": cell.setting} | values)
     notes: list[Block] = [
-        f"{grid.samples} samples, {settings['targets']} scored tokens each, {settings['dtype']}; "
+        f"Samples: {grid.samples}, of {settings['targets']} scored tokens each, {settings['dtype']}; "
         f"95% intervals in brackets. The reference is none at {format_length(grid.entry['reference_length'])}."
     ]
     if grid.has("perplexity"):

@@ -73,7 +73,7 @@ def against_length(grid: Grid, *metrics: str) -> Figure | None:
             style.log_axis(axes)
         elif metric == "context_gain":
             axes.set_yscale("symlog", linthresh=0.1)
-            axes.yaxis.set_major_formatter("{x:g}")
+            style.plain_numbers(axes.yaxis)
         else:
             axes.set_ylim(-0.03, 1.03)
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right center", fontsize=8)
