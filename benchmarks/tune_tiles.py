@@ -24,33 +24,29 @@ from ropebench.kernels.tiles import Tiles
 # form: (its case, our contender, a peer to show beside it)
 FORMS = {
     "rotation": (partial(rotation_cases.rotation, layout="half", backward=False), "triton", "copy"),
+    "interleaved": (partial(rotation_cases.rotation, layout="interleaved", backward=False), "triton", "copy"),
+    "alibi": (attention_cases.alibi_prefill, "triton", None),
     "prefill": (attention_cases.prefill, "triton", "sdpa-cudnn"),
     "two-window": (attention_cases.two_window, "triton", None),
     "rotating": (attention_cases.prefill, "triton-qk", "sdpa-cudnn"),
-    "decode": (attention_cases.decode, "triton", "copy"),
+    "decode": (attention_cases.decode, "triton", "compile+sdpa-cudnn"),
 }
 LENGTHS = (2048, 8192, 32768)
 Candidate = tuple[int | None, ...]
 
 
 def candidates(form: str, head_dim: int) -> list[Candidate]:
-    if form == "rotation":  # (pairs per program, heads per program, warps)
-        return [
-            (pairs, heads, warps)
-            for (pairs, warps), heads in product([(512, 2), (512, 4), (1024, 4), (2048, 4)], (2, 4, 8))
-        ]
+    if form in ("rotation", "interleaved"):  # (pairs per program, heads per program, warps)
+        return [(pairs, heads, warps) for (pairs, warps), heads in product([(256, 1), (512, 2), (1024, 4)], (2, 4, 8))]
     if form == "decode":  # The tiles, then programs per processor.
-        shapes = [(16, 32, 2), (16, 32, 4), (16, 64, 4), (16, 128, 8)]
-        grid = product(shapes, (2, 3, 4), (False, True), (1, 2, 4))
-        return [(*shape, stages, descriptors, None, load) for shape, stages, descriptors, load in grid]
+        grid = product([(16, 32, 4), (16, 64, 4), (16, 128, 4), (16, 128, 8)], (False, True), (1, 2, 3, 4))
+        return [(*shape, 3, descriptors, 255, load) for shape, descriptors, load in grid]
     found: list[Candidate] = []
-    for rows, keys, warps, stages in product((64, 128), (32, 64, 128), (4, 8), (2, 3)):
+    for rows, keys, warps, stages in product((64, 128, 256), (32, 64, 128), (4, 8), (2, 3, 4)):
         sums = rows * (head_dim + keys) // (32 * warps)  # The accumulators that each thread holds.
-        if rows >= 16 * warps and (keys > 32 or head_dim > 64) and sums <= 160:
-            caps = [cap for cap in ((128, 168) if warps == 4 else (128,)) if 0.5 * cap <= sums <= 0.8 * cap]
-            found += [
-                (rows, keys, warps, stages, *rest, 2) for rest in [(False, None), *product([True], [None, *caps])]
-            ]
+        narrow = head_dim == 256 or (form == "rotating" and head_dim == 128)
+        if rows >= 16 * warps and (keys > 32 or narrow) and sums <= 160 and (stages > 2 or keys * head_dim >= 16384):
+            found += [(rows, keys, warps, stages, descriptors, None, 2) for descriptors in (False, True)]
     return found
 
 
@@ -62,7 +58,7 @@ def run_with(form: str, case: Case, candidate: Candidate) -> partial:
     run = case.contenders[FORMS[form][1]]()
 
     def patched() -> object:
-        if form == "rotation":
+        if form in ("rotation", "interleaved"):
             names = "PAIRS_PER_PROGRAM", "HEADS_PER_PROGRAM", "WARPS"
             with patch.multiple(rotation_triton, **dict(zip(names, candidate, strict=True))):
                 return run()
@@ -93,11 +89,14 @@ def main(chosen: list[tuple[str, int]]) -> None:
         print(f"\n{form}, head size {head_dim}: milliseconds at {LENGTHS}")
         rows: dict[str, list[float]] = {}
         for length in LENGTHS:
+            torch.compiler.reset()
             case, peer = make_case(form, head_dim, length), FORMS[form][2]
             runs = {
                 str(c): run_with(form, case, c) for c in candidates(form, head_dim) if not faults[form, head_dim, c]
             }
             runs |= {peer: case.contenders[peer]()} if peer else {}
+            for run in runs.values():
+                run()
             for name, (seconds, _) in time_in_turns(runs, torch.device("cuda", 0)).items():
                 rows.setdefault(name, []).append(1e3 * float(np.median(seconds)))
         for name, times in sorted(rows.items(), key=lambda row: np.prod(row[1])):

@@ -1,4 +1,4 @@
-"""The one error type that users are meant to read."""
+"""Errors that users are meant to read."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -6,6 +6,11 @@ from difflib import get_close_matches
 
 class UsageError(ValueError):
     """A mistake in what was asked for. The message names the cause and the fix."""
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Known without importing torch, whose CPU allocator raises a plain RuntimeError."""
+    return type(error).__name__.endswith("MemoryError") or "DefaultCPUAllocator" in str(error)
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> UsageError:

@@ -3,8 +3,7 @@
     python tests/compile_kernels.py CAPABILITY
 
 The real launch code runs against a stand-in driver, so the kernels are specialised just as a launch would.
-Each shipped tile size is compiled for a two-window problem, the largest variant.
-Setting COMPILE_EVERYTHING adds the other variants.
+Every shipped tile size is compiled. Setting COMPILE_EVERYTHING does so for every variant.
 """
 
 import json
@@ -78,26 +77,27 @@ def rotate(head_dim, rotary_dim, dtype, interleaved):
     rotation_triton.rotate((x, x), angles, interleaved, False)
 
 
+def variants(form, head_dim):
+    """The first two are the simplest and the most demanding."""
+    found = [(torch.bfloat16, "yarn"), (torch.bfloat16, "rerope", head_dim // 4), (torch.float16, "self-extend")]
+    found += [(torch.bfloat16, "rerope", head_dim, "interleaved", (5,))]
+    found += [(torch.bfloat16, "alibi")] if form != "rotating" else []
+    odd_sizes = [(form, size, torch.bfloat16) for size in (80, 96) if head_dim == 128]
+    return [(form, head_dim, *variant) for variant in found] + odd_sizes
+
+
 def jobs(everything):
     forms, dims = ("prefill", "rotating", "decode"), (32, 64, 128, 256)
     for (head_dim, rotary_dim), dtype, interleaved in product(
         [(128, 128), (80, 20)], (torch.bfloat16, torch.float32), (False, True)
     ):
         yield rotate, (head_dim, rotary_dim, dtype, interleaved)
-    for form, head_dim, dtype in product(forms, dims, (torch.bfloat16, torch.float32)):
-        yield attend, (form, head_dim, dtype)
-    for head_dim in dims:
-        yield attend, ("prefill", head_dim, torch.bfloat16, "rerope", head_dim // 4)
-    if everything:
-        for form, head_dim in product(forms, dims):
-            yield attend, (form, head_dim, torch.float16, "yarn")
-            yield attend, (form, head_dim, torch.bfloat16, "rerope", head_dim, "interleaved", (5,))
-            if form != "prefill":
-                yield attend, (form, head_dim, torch.bfloat16, "rerope", head_dim // 4)
-            if form != "rotating":
-                yield attend, (form, head_dim, torch.bfloat16, "alibi")
-        for form, head_dim in product(forms, (80, 96)):
-            yield attend, (form, head_dim, torch.bfloat16)
+    for form, head_dim in product(forms, dims):
+        yield attend, (form, head_dim, torch.float32)
+        yield from (
+            (attend, arguments)
+            for arguments in variants(form, head_dim)[: None if everything or form == "prefill" else 2]
+        )
 
 
 if __name__ == "__main__":

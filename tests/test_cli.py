@@ -68,6 +68,7 @@ def test_a_command_and_its_function_have_the_same_defaults(command):
         ("sweep --device cuda:9", "Use --device cpu"),
         ("sweep --methods longrope:file=absent.json", "Cannot read absent.json"),
         ("sweep --model ./absent", "no file or folder"),
+        ("sweep --model bundled --model ./absent", "no file or folder"),
         ("sweep --corpus file", "is empty"),
         ("plot absent", "no run"),
         ("train --base 0.5", "above 1"),

@@ -15,7 +15,7 @@ LLAMA3 |= {"original_max_position_embeddings": 8192}
 PHI = LLAMA | {"model_type": "phi3", "max_position_embeddings": 131072, "original_max_position_embeddings": 4096}
 PHI |= {
     "partial_rotary_factor": 0.75,
-    "rope_scaling": {"type": "su", "short_factor": [1] * 48, "long_factor": [7] * 48},
+    "rope_scaling": {"type": "longrope", "short_factor": [1] * 48, "long_factor": [7] * 48},
 }
 
 
@@ -66,7 +66,7 @@ def test_deepseeks_two_multipliers_are_kept_apart(explain):
 
 
 def test_old_spellings(explain):
-    (layer,) = explain(PHI)
+    (layer,) = explain(PHI | {"rope_scaling": PHI["rope_scaling"] | {"type": "su"}})
     assert (layer["method"], layer["rotary_dim"]) == ("longrope", 96)
     assert layer["attention_factor"] == pytest.approx(math.sqrt(17 / 12))
     (layer,) = explain(LLAMA | {"model_type": "gpt_neox", "rotary_pct": 0.25, "rotary_emb_base": 5000})

@@ -1,6 +1,7 @@
 """Checking and timing the contenders of one case."""
 
 import math
+import random
 import time
 import warnings
 from collections.abc import Callable
@@ -13,13 +14,13 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from ropebench.benchmark.case import COPY, Case, LeftOut, Run, Shape
+from ropebench.errors import is_out_of_memory
 from ropebench.kernels import dispatch
 from ropebench.kernels.matmul import linear
-from ropebench.models.hardware import is_out_of_memory
 from ropebench.terminal import say
 
-MIN_ROUNDS, MAX_ROUNDS = 3, 30
-SECONDS_PER_CONTENDER = 0.3
+MIN_ROUNDS, MAX_ROUNDS = 3, 40
+SECONDS_PER_CONTENDER = 0.4
 EVICTED_BYTES = 1 << 29
 EVICTION_SECONDS = 1e-4  # No GPU reads that much faster.
 
@@ -88,12 +89,12 @@ def _peak_bytes(run: Run, device: torch.device) -> int:
 def time_in_turns(runs: dict[str, Run], device: torch.device) -> dict[str, tuple[list[float], float]]:
     """Each run's times in seconds, and the time that the host needs to launch it (NaN on a CPU).
 
-    The runs take turns, so that heat and clock changes fall on all alike.
+    The runs take turns in changing order, so that heat and clock changes fall on all alike.
     """
     times: dict[str, list[float]] = {name: [] for name in runs}
     launch = dict.fromkeys(runs, math.nan)
     for turn in range(MAX_ROUNDS):
-        for name, run in runs.items():
+        for name, run in random.Random(turn).sample(list(runs.items()), len(runs)):
             if turn >= MIN_ROUNDS and sum(times[name]) > SECONDS_PER_CONTENDER:
                 continue
             if device.type == "cuda":
@@ -122,7 +123,7 @@ def _gpu_seconds(run: Run, launch_seconds: float, device: torch.device) -> tuple
     # Reading a large buffer empties the L2 cache and leaves nothing to write back. It also keeps the GPU busy
     # until the host has launched the whole call, so the events time the GPU's work alone.
     start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    for _ in range(2 + min(30, int(launch_seconds / EVICTION_SECONDS))):
+    for _ in range(3 + min(30, int(2 * launch_seconds / EVICTION_SECONDS))):
         _evictor(device).sum()
     start.record()
     launched = _host_seconds(run)

@@ -13,7 +13,7 @@ import torch
 from ropebench.benchmark import attention_cases, rotation_cases
 from ropebench.benchmark.case import Case, Shape
 from ropebench.benchmark.measure import measure
-from ropebench.errors import UsageError, choose
+from ropebench.errors import UsageError, choose, is_out_of_memory
 from ropebench.files import check_writable, claim, digest, slug, write_json
 from ropebench.kernels import dispatch
 from ropebench.kernels.matmul import has_fast_matmul
@@ -44,6 +44,7 @@ DEFAULTS = {
 }
 GROUP = 4
 MAX_HEADS = 256
+MAX_LENGTH = 256 * 1024
 
 
 def kernel_bench(
@@ -72,6 +73,8 @@ def kernel_bench(
         raise UsageError(
             f"--heads must be a multiple of {GROUP} up to {MAX_HEADS}, and --head-dims even, from 4 to 256."
         )
+    if sizes[-1] > MAX_LENGTH:
+        raise UsageError(f"kernel-bench takes --lengths of up to {format_length(MAX_LENGTH)}.")
     machine = hardware.describe(target)
     grid = {
         "work": works,
@@ -96,7 +99,7 @@ def kernel_bench(
             try:
                 rows += [common | row | {"kernel": kernel} for kernel, row in measure(WORK[name](shape), shape).items()]
             except (RuntimeError, MemoryError) as error:
-                if not hardware.is_out_of_memory(error):
+                if not is_out_of_memory(error):
                     raise
                 rows.append(common | {"kernel": "all", "status": "out-of-memory"})
             advance(1, f"{name} at {format_length(length)}")

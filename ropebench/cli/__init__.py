@@ -7,7 +7,7 @@ import typer
 
 from ropebench import __version__
 from ropebench.cli import kernels, models, sweeps
-from ropebench.errors import UsageError
+from ropebench.errors import UsageError, is_out_of_memory
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
@@ -39,8 +39,11 @@ def _about(
 def main() -> None:
     try:
         app(prog_name="ropebench")
-    except (UsageError, OSError) as error:
+    except Exception as error:
+        if not isinstance(error, UsageError | OSError) and not is_out_of_memory(error):
+            raise
         from ropebench.terminal import say
 
-        say(f"Error: {error}")
+        advice = "out of memory. Use a shorter length or a smaller model."
+        say(f"Error: {advice if is_out_of_memory(error) else error}")
         sys.exit(2)

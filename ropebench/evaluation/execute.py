@@ -1,18 +1,20 @@
-"""Running the passes that a folder does not hold yet, and saving after each."""
+"""Running the passes that a folder does not hold yet, and saving them as they finish."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 
 from ropebench.corpus.samples import Sample
+from ropebench.errors import is_out_of_memory
 from ropebench.evaluation.plan import Job
-from ropebench.evaluation.task import Probe
 from ropebench.kernels import dispatch
-from ropebench.models.hardware import is_out_of_memory
 from ropebench.options import format_length
 from ropebench.runs import Cell, Result, Run
 from ropebench.terminal import progress, say
+
+SECONDS_BETWEEN_SAVES = 1
 
 
 class _Failure(Exception):
@@ -29,20 +31,21 @@ def execute(run: Run, planned: list[tuple[Cell, list[Job]]], samples: list[Sampl
             cell = run.cells.get(fresh.identity)
             if cell is None or any(_differs(cell, job, keys[job]) for job in jobs):
                 cell = fresh
-            pending = [job for job in jobs if len(cell.results.get(job.name, ())) < len(samples)]
-            for job in pending:
+            saved = time.monotonic()
+            for job in (job for job in jobs if len(cell.results.get(job.name, ())) < len(samples)):
+                label = f"{cell.setting} at {format_length(cell.length)}, {job.name}"
                 try:
-                    _run_job(run, cell, job, dict(zip(keys[job], samples, strict=True)), known, kernel, advance)
+                    for _ in _fill(cell, job, keys[job], samples, known, kernel):
+                        advance(job.work, label)
+                        if time.monotonic() - saved >= SECONDS_BETWEEN_SAVES:
+                            run.save_cell(cell)
+                            saved = time.monotonic()
                 except _Failure as failure:
-                    say(f"{cell.setting} at {format_length(cell.length)}, {job.name}: {failure}.")
+                    say(f"{label}: {failure}.")
                     if job.name not in cell.results:
                         cell.failures[job.name] = str(failure)
-                    continue
-                cell.results[job.name] = [known[key] for key in keys[job]]
-                cell.unfinished = [result for result in cell.unfinished if result["key"] not in keys[job]]
-                cell.failures.pop(job.name, None)
-            if pending:
-                run.save_cell(cell)
+                finally:
+                    run.save_cell(cell)
 
 
 def _differs(cell: Cell, job: Job, keys: list[str]) -> bool:
@@ -50,30 +53,27 @@ def _differs(cell: Cell, job: Job, keys: list[str]) -> bool:
     return any(result["key"] != key for result, key in zip(cell.results.get(job.name, ()), keys, strict=False))
 
 
-def _run_job(
-    run: Run,
-    cell: Cell,
-    job: Job,
-    samples: dict[str, Sample],
-    known: dict[str, Result],
-    kernel: str,
-    advance: Callable[[float, str], None],
-) -> None:
-    for key, sample in samples.items():
-        if key in known:
-            continue
-        with dispatch.recording() as used:
-            known[key] = _run_pass(job, job.probe(sample), key, kernel)
-        cell.kernels = sorted({*cell.kernels, *used})
-        cell.unfinished.append(known[key])
-        run.save_cell(cell)
-        advance(job.work, f"{cell.setting} at {format_length(cell.length)}, {job.name}")
+def _fill(
+    cell: Cell, job: Job, keys: list[str], samples: list[Sample], known: dict[str, Result], kernel: str
+) -> Iterator[None]:
+    """Give the cell this job's results, yielding after each pass that had to run."""
+    for key, sample in zip(keys, samples, strict=True):
+        if key not in known:
+            with dispatch.recording() as used:
+                known[key] = _run_pass(job, sample, key, kernel)
+            cell.kernels = sorted({*cell.kernels, *used})
+            cell.unfinished.append(known[key])
+            yield
+    cell.results[job.name], finished = [known[key] for key in keys], set(keys)
+    cell.unfinished = [result for result in cell.unfinished if result["key"] not in finished]
+    cell.failures.pop(job.name, None)
 
 
-def _run_pass(job: Job, probe: Probe, key: str, kernel: str) -> Result:
+def _run_pass(job: Job, sample: Sample, key: str, kernel: str) -> Result:
+    probe = job.probe(sample)
     try:
         losses, hits = job.task.model.score(probe.tokens, np.concatenate(probe.groups), job.encoding, kernel)
-    except (RuntimeError, MemoryError) as error:
+    except Exception as error:
         if is_out_of_memory(error):
             raise _Failure("out-of-memory") from None
         raise

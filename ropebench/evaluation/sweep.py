@@ -16,7 +16,7 @@ from ropebench.evaluation.plan import PROTOCOL, TASKS, plan_cells, reference_len
 from ropebench.files import check_writable, claim
 from ropebench.models import hardware
 from ropebench.models.configs import BUNDLED_NAME
-from ropebench.models.loading import load_model
+from ropebench.models.loading import identify, load_model
 from ropebench.models.settings import parse_settings
 from ropebench.options import Listed, parse_length, parse_lengths, split
 from ropebench.report.summary import write_summary
@@ -70,10 +70,13 @@ def sweep(
     kernel, target, precision = hardware.pick(kernel, device, dtype)
     check_writable(Path("results" if out is None else out))
     text = open_corpus(corpus, field)
+    sources = [model] if isinstance(model, str | Path) else model or [BUNDLED_NAME]
+    if len({identify(source)[0] for source in sources}) < len(sources):
+        raise UsageError("Results name a model after its folder, and two of these share a name. Rename one.")
 
     with ExitStack() as stack:
         folder = None
-        for source in [model] if isinstance(model, str | Path) else model or [BUNDLED_NAME]:
+        for source in sources:
             loaded = load_model(source, target, precision, trained_length)
             precision = loaded.dtype
             say(loaded.introduction())

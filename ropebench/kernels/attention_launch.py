@@ -55,8 +55,10 @@ def attend(problem: Problem, rotate_keys: bool | None = None) -> Tensor:
     rotate_keys = (decoding if rotate_keys is None else rotate_keys) and not problem.keys_rotated
     capability, processors = card(q.device)
     block_dim = max(32, power_of_two(head_dim))
-    gathers = problem.layout == "half" and 0 < pairs < block_dim // 2
-    form = "decode" if decoding else "rotating" if rotate_keys else "gathering" if gathers else "prefill"
+    reloads = problem.layout == "half" and 0 < pairs < block_dim // 2
+    prefill = "reloading" if reloads else "two-window" if encoding.far else "alibi" if encoding.slopes else "plain"
+    rotating = "rotating, reloading" if reloads else "rotating"
+    form = "decode" if decoding else rotating if rotate_keys else prefill
     tile = tiles.pick(form, block_dim, q.element_size(), capability)
 
     programs = batch * heads // packed * -(-queries * packed // tile.rows)
@@ -83,7 +85,7 @@ def attend(problem: Problem, rotate_keys: bool | None = None) -> Tensor:
         far_key_table = far_keys.cos_sin(table_dtype) if rotate_keys else far_query_table
     sources: list[Any] = [near_k, far_k, v]
     strides: list[Any] = [near_k.stride()[:3], v.stride()[:3]]
-    if tile.descriptors and _describable(near_k) and _describable(v):
+    if tile.descriptors and not (rotate_keys and reloads) and _describable(near_k) and _describable(v):
         box = [1, 1, tile.keys, block_dim]
         sources, strides = [x if x is None else TensorDescriptor.from_tensor(x, box) for x in sources], [None, None]
 

@@ -15,36 +15,39 @@ NO_PEAK = tl.constexpr(-1e30)
 @triton.jit
 def _turn(
     x: tl.tensor,
+    origins: tl.tensor,
     table: tl.tuple,
     rows: tl.tensor,
     live: tl.tensor,
     PAIRS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
 ) -> tl.tensor:
-    """Rotate a (tokens, padded head_dim) tile in registers, by the given rows of a (cos, sin) table."""
+    """Rotate a (tokens, padded head_dim) tile, loaded from `origins`, by the given rows of a (cos, sin) table."""
     TOKENS: tl.constexpr = x.shape[0]
     HALF: tl.constexpr = x.shape[1] // 2
-    if INTERLEAVED or PAIRS == HALF:
-        pair = tl.arange(0, HALF)[None, :]
-        rotated = pair < PAIRS
+    # A reshape finds each dimension's partner, unless the halves are not those of the tile. Then it is loaded again.
+    RESHAPES: tl.constexpr = INTERLEAVED or PAIRS == HALF
+    if RESHAPES:
+        pair = tl.arange(0, HALF)
+        rotated = (pair < PAIRS)[None, :]
     else:
-        dims = tl.arange(0, 2 * HALF)[None, :]
-        # Told that pairs come in aligned runs, the compiler loads several at once.
-        RUN: tl.constexpr = min(PAIRS & -PAIRS, 8)
-        pair = tl.max_contiguous(tl.multiple_of(tl.arange(0, 2 * HALF) % PAIRS, RUN), RUN)[None, :]
-        rotated = dims < 2 * PAIRS
-    offsets = rows[:, None] * PAIRS + pair
-    cos = tl.load(table[0] + offsets, live[:, None] & rotated, other=0.0).to(tl.float32)
-    sin = tl.load(table[1] + offsets, live[:, None] & rotated, other=0.0).to(tl.float32)
+        dims = tl.arange(0, 2 * HALF)
+        RUN: tl.constexpr = min(PAIRS & -PAIRS, 8)  # Told of these aligned runs, the compiler loads each at once.
+        pair = tl.max_contiguous(tl.multiple_of(dims % PAIRS, RUN), RUN)
+        other = tl.max_contiguous(tl.multiple_of((dims + PAIRS) % (2 * PAIRS), RUN), RUN)
+        rotated = (dims < 2 * PAIRS)[None, :]
+    offsets, mask = rows[:, None] * PAIRS + pair[None, :], live[:, None] & rotated
+    cos = tl.load(table[0] + offsets, mask, other=0.0).to(tl.float32)
+    sin = tl.load(table[1] + offsets, mask, other=0.0).to(tl.float32)
     if PAIRS < HALF:
         cos = tl.where(rotated, cos, 1.0)
-    if INTERLEAVED or PAIRS == HALF:
+    if RESHAPES:
         a, b = (x.reshape(TOKENS, HALF, 2) if INTERLEAVED else x.reshape(TOKENS, 2, HALF).permute(0, 2, 1)).split()
         turned = tl.join((a * cos - b * sin).to(x.dtype), (b * cos + a * sin).to(x.dtype))
         result = (turned if INTERLEAVED else turned.permute(0, 2, 1)).reshape(TOKENS, 2 * HALF)
     else:
-        partner = tl.gather(x, tl.broadcast_to((dims + PAIRS) % (2 * PAIRS), TOKENS, 2 * HALF), 1)
-        result = (x * cos + partner * tl.where(dims < PAIRS, -sin, sin)).to(x.dtype)
+        partner = tl.load(origins[:, None] + other[None, :], mask, other=0.0)
+        result = (x * cos + partner * tl.where((dims < PAIRS)[None, :], -sin, sin)).to(x.dtype)
     return result
 
 
@@ -57,24 +60,23 @@ def _fetch(
     HEAD_DIM: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
-) -> tl.tensor:
-    """A tile of K or V, with zeros past its edges. With no strides, `source` is a tensor descriptor."""
+) -> tuple[tl.tensor, tl.tensor]:
+    """A tile of K or V with zeros past its edges, and pointers to its rows.
+
+    With no strides, `source` is a tensor descriptor, and there are no pointers.
+    """
     row, head, start, end = where
     if strides is None:
-        tile = source.load([row, head, start, 0]).reshape(BLOCK_KEYS, BLOCK_DIM)
+        tile, origins = source.load([row, head, start, 0]).reshape(BLOCK_KEYS, BLOCK_DIM), 0
     else:
-        keys, dims = tl.arange(0, BLOCK_KEYS)[:, None], tl.arange(0, BLOCK_DIM)[None, :]
+        keys, dims = tl.arange(0, BLOCK_KEYS), tl.arange(0, BLOCK_DIM)[None, :]
         mask = dims < HEAD_DIM
         if MASKED:
-            mask = mask & (keys < end - start)
-        corner = (
-            source
-            + row.to(tl.int64) * strides[0]
-            + head.to(tl.int64) * strides[1]
-            + tl.cast(start, tl.int64) * strides[2]
-        )
-        tile = tl.load(corner + (keys * strides[2] + dims), mask, other=0.0)
-    return tile
+            mask = mask & (keys < end - start)[:, None]
+        source += row.to(tl.int64) * strides[0] + head.to(tl.int64) * strides[1]
+        origins = source + tl.cast(start, tl.int64) * strides[2] + keys * strides[2]
+        tile = tl.load(origins[:, None] + dims, mask, other=0.0)
+    return tile, origins
 
 
 @triton.jit
@@ -96,15 +98,15 @@ def _visit(
     """The inner loop: fold keys begin..end, less a gap, into the running softmax. Logits are in base 2."""
     weighted, total, peak = state
     begin, end, gap_begin, gap = span
-    K, _query_table, key_table, nearest, farthest = band
+    K, key_table, nearest, farthest = band
     V, row, key_head, positions, first_query, _last_query, first_key, _key_begin, key_end, scale, slope = block
     for step in range(begin, end - gap, BLOCK_KEYS):
         start = tl.where(step < gap_begin, step, step + gap) if MASKED else step
         keys = start + tl.arange(0, BLOCK_KEYS)
         where = (row, key_head, start, key_end)
-        k = _fetch(K, k_strides, where, MASKED, HEAD_DIM, BLOCK_KEYS, q.shape[1])
+        k, origins = _fetch(K, k_strides, where, MASKED, HEAD_DIM, BLOCK_KEYS, q.shape[1])
         if KEY_PAIRS > 0:
-            k = _turn(k, key_table, keys, keys < key_end, KEY_PAIRS, INTERLEAVED)
+            k = _turn(k, origins, key_table, keys, keys < key_end, KEY_PAIRS, INTERLEAVED)
         logits = tl.dot(q, k.T, input_precision="tf32x3")
         if ALIBI:
             # The penalty's share that is the same for a whole row cancels in the softmax.
@@ -118,7 +120,7 @@ def _visit(
         weights = tl.exp2(logits * pending - new_peak[:, None])
         shrink = tl.exp2(peak - new_peak)
         total = total * shrink + tl.sum(weights, 1)
-        v = _fetch(V, v_strides, where, MASKED, HEAD_DIM, BLOCK_KEYS, q.shape[1])
+        v, _origins = _fetch(V, v_strides, where, MASKED, HEAD_DIM, BLOCK_KEYS, q.shape[1])
         weighted = tl.dot(weights.to(v.dtype), v, weighted * shrink[:, None], input_precision="tf32x3")
         peak = new_peak
     return weighted, total, peak
@@ -127,22 +129,20 @@ def _visit(
 @triton.jit
 def _band(
     state: tl.tuple,
-    queries: tl.tuple,
+    q: tl.tensor,
     band: tl.tuple,
     block: tl.tuple,
     k_strides: tl.tuple,
     v_strides: tl.tuple,
     HEAD_DIM: tl.constexpr,
-    PAIRS: tl.constexpr,
+    KEY_PAIRS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
-    ROTATE_KEYS: tl.constexpr,
     ALIBI: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Rotate the queries for one band, and visit the keys with nearest <= distance < farthest."""
-    query_rows, live = queries
-    _K, query_table, _key_table, nearest, farthest = band
-    _V, _row, _head, positions, first_query, last_query, first_key, key_begin, key_end, _scale, _slope = block
+    """Visit the keys with nearest <= distance < farthest."""
+    _K, _key_table, nearest, farthest = band
+    _V, _row, _head, _positions, first_query, last_query, first_key, key_begin, key_end, _scale, _slope = block
     begin = tl.maximum(tl.maximum(first_query - farthest + 1, first_key), key_begin) // BLOCK_KEYS * BLOCK_KEYS
     end = tl.cdiv(tl.maximum(tl.minimum(last_query - nearest + 1, key_end), begin), BLOCK_KEYS) * BLOCK_KEYS
     # Every query of the block sees every key from clear_begin to clear_end, so those need no mask.
@@ -150,11 +150,6 @@ def _band(
     clear_begin = tl.minimum(clear_begin * BLOCK_KEYS, end)
     clear_end = tl.minimum(tl.maximum(first_query - nearest + 1, clear_begin) // BLOCK_KEYS * BLOCK_KEYS, end)
 
-    dims = tl.arange(0, state[0].shape[1])[None, :]
-    q = tl.load(query_rows[:, None] + dims, live[:, None] & (dims < HEAD_DIM), other=0.0)
-    if PAIRS > 0:
-        q = _turn(q, query_table, positions, live, PAIRS, INTERLEAVED)
-    KEY_PAIRS: tl.constexpr = PAIRS if ROTATE_KEYS else 0
     clear, edges = (clear_begin, clear_end, 0, 0), (begin, end, clear_begin, clear_end - clear_begin)
     for MASKED in tl.static_range(2):
         span = edges if MASKED else clear
@@ -248,28 +243,35 @@ def attention_kernel(
     key_head, positions, scale = first_head // GROUP, past + query, scale * LOG2_E
     block = (V, row, key_head, positions, first_query, last_query, first_key, key_begin, key_end, scale, slope)
     row64, head64, query64 = row.to(tl.int64), head.to(tl.int64), query.to(tl.int64)
-    own = (Q + row64 * q_strides[0] + head64 * q_strides[1] + query64 * q_strides[2], live)
+    origins = Q + row64 * q_strides[0] + head64 * q_strides[1] + query64 * q_strides[2]
+    dims = tl.arange(0, BLOCK_DIM)[None, :]
+    q = tl.load(origins[:, None] + dims, live[:, None] & (dims < HEAD_DIM), other=0.0)
+    # Both rotations come first, while the sums take no registers yet.
+    near_q, far_q, offset = q, q, row64 * table_stride
+    if PAIRS > 0:
+        near_q = _turn(q, origins, _row_of(near_table, offset), positions, live, PAIRS, INTERLEAVED)
+        if FarK is not None:
+            tl.debug_barrier()  # Or the compiler holds both tables in registers at once, and spills.
+            far_q = _turn(q, origins, _row_of(far_query_table, offset), positions, live, PAIRS, INTERLEAVED)
 
+    KEY_PAIRS: tl.constexpr = PAIRS if ROTATE_KEYS else 0
     total = tl.zeros([BLOCK_ROWS], tl.float32)
     state = (tl.zeros([BLOCK_ROWS, BLOCK_DIM], tl.float32), total, total + NO_PEAK)
-    offset = row64 * table_stride
     if FarK is not None:
-        far = (FarK, _row_of(far_query_table, offset), _row_of(far_key_table, offset), window, limit)
+        far = (FarK, _row_of(far_key_table, offset), window, limit)
         state = _band(
-            state, own, far, block, k_strides, v_strides, HEAD_DIM, PAIRS, INTERLEAVED, ROTATE_KEYS, ALIBI, BLOCK_KEYS
+            state, far_q, far, block, k_strides, v_strides, HEAD_DIM, KEY_PAIRS, INTERLEAVED, ALIBI, BLOCK_KEYS
         )
         limit = tl.minimum(limit, window)
-    near = (K, _row_of(near_table, offset), _row_of(near_table, offset), 0, limit)
-    weighted, total, peak = _band(
-        state, own, near, block, k_strides, v_strides, HEAD_DIM, PAIRS, INTERLEAVED, ROTATE_KEYS, ALIBI, BLOCK_KEYS
-    )
+    near = (K, _row_of(near_table, offset), 0, limit)
+    state = _band(state, near_q, near, block, k_strides, v_strides, HEAD_DIM, KEY_PAIRS, INTERLEAVED, ALIBI, BLOCK_KEYS)
+    weighted, total, peak = state
 
     total = tl.where(total == 0, 1.0, total)
     target = row64 * out_strides[0] + head64 * out_strides[1] + query64 * out_strides[2]
     if LogTotal is not None:
         target += split * HEAD_DIM
         tl.store(LogTotal + target // HEAD_DIM, peak + tl.log2(total), live)
-    dims = tl.arange(0, BLOCK_DIM)[None, :]
     tl.store(Out + target[:, None] + dims, weighted * (1 / total)[:, None], live[:, None] & (dims < HEAD_DIM))
 
 

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from ropebench.kernels.angles import Angles
 
-PAIRS_PER_PROGRAM = 1024
+PAIRS_PER_PROGRAM = 512
 HEADS_PER_PROGRAM = 4
-WARPS = 4
+WARPS = 2
 
 
 @triton.jit
@@ -38,37 +38,48 @@ def _rotate_heads(
     row: tl.tensor,
     tokens: tl.tensor,
     live: tl.tensor,
-    cos: tl.tensor,
-    sin: tl.tensor,
+    angles: tl.tuple,
     PAIRS: tl.constexpr,
     REST: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    BLOCK_PAIRS: tl.constexpr,
     HEADS: tl.constexpr,
 ) -> None:
-    source, target, source_strides, target_strides, heads = operand
+    """Rotate a block of tokens in a few heads. All loads come first, so that they overlap with forming the angles."""
+    source, target, source_strides, target_strides, head_count = operand
+    position_pointers, Frequencies, cos_scale, sin_scale = angles
     first = chunk.to(tl.int64) * HEADS
-    source += row * source_strides[0] + first * source_strides[1] + tokens[:, None] * source_strides[2]
-    target += row * target_strides[0] + first * target_strides[1] + tokens[:, None] * target_strides[2]
-    for _ in range(tl.minimum(HEADS, heads - chunk * HEADS)):
+    source += row * source_strides[0] + tokens[:, None] * source_strides[2]
+    target += row * target_strides[0] + tokens[:, None] * target_strides[2]
+    pairs = tl.arange(0, BLOCK_PAIRS)
+    positions = tl.load(position_pointers, live, other=0)
+    frequencies = tl.load(Frequencies + pairs, pairs < PAIRS, other=0.0)
+    dims = tl.arange(0, 2 * BLOCK_PAIRS if INTERLEAVED else BLOCK_PAIRS)[None, :]
+    inside, heads = dims < (2 * PAIRS if INTERLEAVED else PAIRS), tl.where(live, head_count, 0)[:, None]
+    loaded = ()
+    for index in tl.static_range(HEADS):
+        origin, mask = source + (first + index) * source_strides[1] + dims, inside & (first + index < heads)
         if INTERLEAVED:
-            dims = tl.arange(0, 2 * cos.shape[1])[None, :]
-            mask = live & (dims < 2 * PAIRS)
-            x, y = tl.load(source + dims, mask).to(tl.float32).reshape(cos.shape[0], cos.shape[1], 2).split()
-            turned = tl.join(x * cos - y * sin, y * cos + x * sin)
-            tl.store(target + dims, turned.reshape(cos.shape[0], 2 * cos.shape[1]), mask)
+            x, y = tl.load(origin, mask).reshape(tokens.shape[0], BLOCK_PAIRS, 2).split()
         else:
-            dims = tl.arange(0, cos.shape[1])[None, :]
-            mask = live & (dims < PAIRS)
-            x = tl.load(source + dims, mask).to(tl.float32)
-            y = tl.load(source + PAIRS + dims, mask).to(tl.float32)
-            tl.store(target + dims, x * cos - y * sin, mask)
-            tl.store(target + PAIRS + dims, y * cos + x * sin, mask)
+            x, y = tl.load(origin, mask), tl.load(origin + PAIRS, mask)
+        loaded += (x, y)
+
+    cos, sin = _cos_sin(positions.to(tl.float64), frequencies)
+    cos, sin = cos * cos_scale, sin * sin_scale
+    for index in tl.static_range(HEADS):
+        x, y, head = loaded[2 * index], loaded[2 * index + 1], first + index
+        place, mask = target + head * target_strides[1], inside & (head < heads)
+        x, y = (x * cos - y * sin).to(x.dtype), (y * cos + x * sin).to(x.dtype)
+        if INTERLEAVED:
+            tl.store(place + dims, tl.join(x, y).reshape(tokens.shape[0], 2 * BLOCK_PAIRS), mask)
+        else:
+            tl.store(place + dims, x, mask)
+            tl.store(place + PAIRS + dims, y, mask)
         if REST > 0:
-            rest = tl.arange(0, triton.next_power_of_2(REST))[None, :]
-            kept = live & (rest < REST)
-            tl.store(target + 2 * PAIRS + rest, tl.load(source + 2 * PAIRS + rest, kept), kept)
-        source += source_strides[1]
-        target += target_strides[1]
+            rest = 2 * PAIRS + tl.arange(0, triton.next_power_of_2(REST))[None, :]
+            kept = (rest < 2 * PAIRS + REST) & (head < heads)
+            tl.store(place + rest, tl.load(source + head * source_strides[1] + rest, kept), kept)
 
 
 @triton.jit(do_not_specialize=["length"])
@@ -97,14 +108,11 @@ def rotation_kernel(
     tokens = block % blocks * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)
     live = tokens < length
 
-    positions = tl.load(Positions + row * position_strides[0] + tokens * position_strides[1], live, other=0)
-    pairs = tl.arange(0, BLOCK_PAIRS)
-    cos, sin = _cos_sin(positions.to(tl.float64), tl.load(Frequencies + pairs, pairs < PAIRS, other=0.0))
-    cos, sin = cos * cos_scale, sin * sin_scale
+    angles = (Positions + row * position_strides[0] + tokens * position_strides[1], Frequencies, cos_scale, sin_scale)
     if chunk < q_chunks:
-        _rotate_heads(q, chunk, row, tokens, live[:, None], cos, sin, PAIRS, REST, INTERLEAVED, HEADS)
+        _rotate_heads(q, chunk, row, tokens, live, angles, PAIRS, REST, INTERLEAVED, BLOCK_PAIRS, HEADS)
     else:
-        _rotate_heads(k, chunk - q_chunks, row, tokens, live[:, None], cos, sin, PAIRS, REST, INTERLEAVED, HEADS)
+        _rotate_heads(k, chunk - q_chunks, row, tokens, live, angles, PAIRS, REST, INTERLEAVED, BLOCK_PAIRS, HEADS)
 
 
 def power_of_two(size: int) -> int:

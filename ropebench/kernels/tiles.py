@@ -1,6 +1,6 @@
 """The block sizes that the attention kernel ships with."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Tiles(NamedTuple):
@@ -16,24 +16,31 @@ class Tiles(NamedTuple):
 
 DECODE_ROWS = 16
 
-# Each table maps a padded head size to the tiles of each form:
-#   prefill    K was rotated beforehand
-#   gathering  the same, for a half layout that does not fill the padded head, which takes more registers
-#   rotating   K is rotated inside the loop
-#   decode     at most DECODE_ROWS (query, head) pairs for each key head
-FORMS = ("prefill", "gathering", "rotating", "decode")
+# Each table gives, for each form, the tiles of the padded head sizes in DIMS.
+#   plain, alibi, two-window   K was rotated beforehand
+#   reloading                  the same, for a half layout that does not fill the padded head
+#   rotating                   K is rotated inside the loop
+#   decode                     at most DECODE_ROWS (query, head) pairs for each key head
+DIMS = (32, 64, 128, 256)
 HOPPER = {
-    32: (Tiles(64, 128, 4, 3, True), Tiles(64, 64, 4, 3, True), Tiles(128, 64, 8, 3), Tiles(16, 64, 4, 3)),
-    64: (Tiles(64, 128, 4, 2, True), Tiles(64, 64, 4, 3, True), Tiles(128, 64, 8, 3), Tiles(16, 64, 4, 3)),
-    128: (Tiles(128, 128, 8, 3, True), Tiles(128, 64, 8, 3, True), Tiles(128, 32, 8, 3), Tiles(16, 64, 4, 3)),
-    256: (Tiles(64, 32, 8, 3, True), Tiles(32, 32, 8, 3), Tiles(32, 16, 8, 2), Tiles(16, 32, 8, 3)),
+    "plain": ((64, 128, 4, 3, True), (64, 128, 4, 3, True), (64, 64, 4, 3, True), (64, 32, 8, 3, True)),
+    "alibi": ((64, 128, 4, 3, True), (64, 128, 4, 3, True), (64, 64, 4, 3, True), (64, 32, 8, 3, True)),
+    "two-window": ((64, 128, 4, 3, True), (64, 128, 4, 3, True), (128, 128, 8, 2, True), (32, 32, 8, 2)),
+    "reloading": ((64, 128, 4, 3, True), (64, 128, 4, 3, True), (64, 64, 8, 3, True), (32, 32, 8, 2)),
+    "rotating": ((128, 64, 8, 3), (128, 64, 8, 3), (128, 32, 8, 2), (16, 16, 8, 2)),
+    "rotating, reloading": ((128, 64, 8, 3), (128, 32, 8, 2), (64, 32, 8, 2), (16, 16, 8, 2)),
+    "decode": ((16, 64, 4, 3), (16, 64, 4, 3), (16, 64, 4, 3), (16, 32, 8, 2)),
 }
-# Every other card. These fit the 99 KiB of shared memory that the smallest of them has.
+# Every other card. These fit the 99 KiB of shared memory that the smallest of them has, and have not been timed.
 AMPERE = {
-    32: (Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 3), Tiles(128, 32, 8, 2), Tiles(16, 64, 4, 3)),
-    64: (Tiles(128, 64, 8, 3), Tiles(128, 32, 8, 3), Tiles(128, 32, 8, 2), Tiles(16, 64, 4, 2)),
-    128: (Tiles(128, 32, 8, 3), Tiles(32, 32, 4, 3), Tiles(32, 32, 8, 2), Tiles(16, 32, 4, 2)),
-    256: (Tiles(32, 32, 8, 2), Tiles(32, 32, 8, 2), Tiles(16, 16, 8, 2), Tiles(16, 16, 8, 2)),
+    **dict.fromkeys(
+        ("plain", "alibi", "two-window"), ((128, 64, 8, 3), (128, 64, 8, 3), (128, 32, 8, 3), (32, 32, 8, 2))
+    ),
+    "reloading": ((128, 64, 8, 3), (128, 32, 8, 3), (32, 32, 8, 2), (32, 32, 8, 2)),
+    **dict.fromkeys(
+        ("rotating", "rotating, reloading"), ((128, 32, 8, 2), (32, 32, 4, 2), (32, 32, 8, 2), (16, 16, 8, 2))
+    ),
+    "decode": ((16, 64, 4, 3), (16, 32, 4, 3), (16, 32, 4, 2), (16, 16, 8, 1)),
 }
 FLOAT32 = {32: Tiles(64, 32, 4, 2), 64: Tiles(64, 32, 4, 2), 128: Tiles(32, 32, 4, 1), 256: Tiles(16, 16, 4, 1)}
 
@@ -42,4 +49,5 @@ def pick(form: str, block_dim: int, element_size: int, capability: int) -> Tiles
     if element_size == 4:
         tiles = FLOAT32[block_dim]
         return tiles._replace(rows=DECODE_ROWS) if form == "decode" else tiles
-    return (HOPPER if capability == 90 else AMPERE)[block_dim][FORMS.index(form)]
+    table: dict[str, Any] = HOPPER if capability == 90 else AMPERE
+    return Tiles(*table[form][DIMS.index(block_dim)])

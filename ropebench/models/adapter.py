@@ -25,6 +25,7 @@ from ropebench.rope.encoding import Encoding
 
 IMPLEMENTATION = "ropebench"
 CHECKED_TOKENS = 96
+FLOAT32_TOLERANCE = 1e-3
 # Arguments by which a layer asks for something that plain attention does not do.
 UNSUPPORTED = {"softcap": "caps its attention logits", "s_aux": "has learned attention sinks"}
 
@@ -84,9 +85,9 @@ class Adapter:
             logits = self.logits(self(tokens, tokens.shape[1], placement, "reference", ())).float()
             errors[self.layout] = _difference(logits, expected)
         self.layout = min(errors, key=errors.__getitem__)
-        # The wrong layout shows what a fault in position does to this model. Rounding must be far below that.
-        allowed = max(errors.values()) / (3 if self.model.dtype.itemsize == 2 else 20)
-        if not errors[self.layout] <= min(max(allowed, 1e-5), 0.25):
+        # In 16 bits, rounding alone can be large. The wrong layout then shows what a true fault would look like.
+        rounding = max(2 * torch.finfo(self.model.dtype).eps, min(max(errors.values()) / 1.5, 0.1))
+        if not errors[self.layout] <= (rounding if self.model.dtype.itemsize == 2 else FLOAT32_TOLERANCE):
             advice = " Try --dtype float32." if self.model.dtype.itemsize == 2 else ""
             raise Unsupported(
                 f"gives logits that differ from ours by {errors[self.layout]:.1e} of their spread.{advice}"

@@ -99,7 +99,7 @@ def resolve(raw: dict[str, Any], source: str | Path) -> Resolved:
     try:
         with quiet(transformers):
             kind = transformers.CONFIG_MAPPING[raw["model_type"] if known else "llama"]
-            config = kind.from_dict(copy.deepcopy(raw if known else written))
+            config = kind.from_dict(_respelt(raw if known else written))
             text = config.get_text_config()
             parameters = getattr(text, "rope_parameters", None) or {}
             nested = {name: block for name, block in parameters.items() if isinstance(block, dict)}
@@ -111,6 +111,14 @@ def resolve(raw: dict[str, Any], source: str | Path) -> Resolved:
     if not layers or getattr(text, "alibi", False):
         raise no_rope
     return Resolved(config, written, known, sorted(layers, key=lambda layer: layer.layer_type or ""))
+
+
+def _respelt(config: dict[str, Any]) -> dict[str, Any]:
+    """A copy with `su` spelt `longrope`, since not every supported Transformers takes the old name."""
+    result = copy.deepcopy(config)
+    for block in written_blocks(result):
+        block.update({key: "longrope" for key in ("type", "rope_type") if block.get(key) == "su"})
+    return result
 
 
 def _layer(text: Any, parameters: dict[str, Any], layer_type: str | None) -> Published:

@@ -14,6 +14,14 @@ from ropebench.options import parse_length
 from ropebench.rope.published import Published
 
 
+def identify(source: str | Path) -> tuple[str, dict[str, Any]]:
+    """A model's name in results, and its config. This is quick, and fails for a model that is missing."""
+    folder = configs.local_path(source)
+    if folder and not folder.is_dir():
+        raise UsageError(f"{source} is a file. Give the checkpoint's folder.")
+    return folder.resolve().name if folder else str(source), configs.read_config(source)
+
+
 def load_model(
     source: str | Path | None, device: torch.device, dtype: torch.dtype | None, trained_length: str | int | None = None
 ) -> Model:
@@ -21,9 +29,7 @@ def load_model(
     trained = None if trained_length is None else parse_length(trained_length, "--trained-length")
     source = configs.BUNDLED_NAME if source is None else source
     folder = configs.local_path(source)
-    if folder and not folder.is_dir():
-        raise UsageError(f"{source} is a file. Give the checkpoint's folder.")
-    config, name = configs.read_config(source), folder.resolve().name if folder else str(source)
+    name, config = identify(source)
     if folder and checkpoint.is_native(config):
         model = _load_native(folder, name, str(source), config, device, dtype or torch.float32)
     else:
