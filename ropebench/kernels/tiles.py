@@ -11,7 +11,7 @@ class Tiles(NamedTuple):
     descriptors: bool = False
     """Load K and V through Hopper's tensor memory accelerator. Elsewhere Triton emulates it poorly."""
     registers: int | None = None
-    """A cap for each thread, which lets more programs share a processor."""
+    """A limit for each thread. Without one, the assembler may spill a few to let more programs share a processor."""
 
 
 DECODE_ROWS = 16
@@ -20,16 +20,17 @@ DECODE_ROWS = 16
 #   plain, alibi, two-window   K was rotated beforehand
 #   reloading                  the same, for a half layout that does not fill the padded head
 #   rotating                   K is rotated inside the loop
+#   rotating, reloading        both
 #   decode                     at most DECODE_ROWS (query, head) pairs for each key head
 DIMS = (32, 64, 128, 256)
 HOPPER = {
     "plain": ((64, 128, 4, 3, True), (64, 128, 4, 3, True), (64, 64, 4, 3, True), (64, 32, 8, 3, True)),
     "alibi": ((64, 128, 4, 3, True), (64, 128, 4, 3, True), (64, 64, 4, 3, True), (64, 32, 8, 3, True)),
-    "two-window": ((64, 128, 4, 3, True), (64, 128, 4, 3, True), (128, 128, 8, 2, True), (32, 32, 8, 2)),
+    "two-window": ((64, 128, 4, 3, True), (64, 128, 4, 3, True), (128, 64, 8, 3), (32, 32, 8, 2)),
     "reloading": ((64, 128, 4, 3, True), (64, 128, 4, 3, True), (64, 64, 8, 3, True), (32, 32, 8, 2)),
-    "rotating": ((128, 64, 8, 3), (128, 64, 8, 3), (128, 32, 8, 2), (16, 16, 8, 2)),
-    "rotating, reloading": ((128, 64, 8, 3), (128, 32, 8, 2), (64, 32, 8, 2), (16, 16, 8, 2)),
-    "decode": ((16, 64, 4, 3), (16, 64, 4, 3), (16, 64, 4, 3), (16, 32, 8, 2)),
+    "rotating": ((128, 64, 8, 3), (128, 64, 8, 3), (128, 32, 8, 3), (32, 16, 8, 2)),
+    "rotating, reloading": ((128, 64, 8, 3), (128, 32, 8, 2), (64, 32, 8, 2), (16, 32, 8, 2, False, 255)),
+    "decode": ((16, 64, 4, 3), (16, 64, 4, 3, False, 255), (16, 64, 4, 3), (16, 32, 8, 2)),
 }
 # Every other card. These fit the 99 KiB of shared memory that the smallest of them has, and have not been timed.
 AMPERE = {
