@@ -80,7 +80,7 @@ def draw_samples(documents: Iterable[Document], encode: Encode, span: int, count
                 samples.append(Sample(len(samples), reader.document.name, reader.tokens[stop - span : stop].copy()))
                 readers.append(reader)
         stop += span
-    report = f"Samples: {len(samples)}, of {span:,} tokens. Documents: {used} used, {short:,} too short."
+    report = f"{len(samples)} x {span:,} tokens. Documents: {used} used, {short:,} too short."
     if len(samples) < count:
         report += f" {'Reading stopped there' if gave_up else 'The corpus holds no more'}; {count} were asked for."
     return samples, report

@@ -20,6 +20,9 @@ def sdpa(problem: Problem) -> Tensor:
     """Rotate, then call PyTorch. For plain problems with one query, or as many as keys."""
     (q, k), v = problem.near(), problem.v
     group = q.shape[1] // k.shape[1]
+    if q.shape[2] == 1 and q.is_cpu:  # As rows of their key head, a group's queries share one pass over the cache.
+        rows = q.reshape(*k.shape[:2], group, -1)
+        return F.scaled_dot_product_attention(rows, k, v, scale=problem.scale).reshape(q.shape)
     if group > 1 and q.is_cuda and q.element_size() > 2:
         # CUDA's only float32 kernel in linear memory does not take grouped heads.
         k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)

@@ -84,13 +84,13 @@ def _table(run: Run, grid: Grid) -> Section:
             }
             rows.append({"length": format_length(length), "setting": cell.setting} | values)
     notes: list[Block] = [
-        f"Samples: {grid.samples}, of {settings['targets']} scored tokens each, {settings['dtype']}; "
-        f"95% intervals in brackets. The reference is none at {format_length(grid.entry['reference_length'])}."
+        f"Samples: {grid.samples}, in {settings['dtype']}; 95% intervals in brackets. "
+        f"The reference is none at {format_length(grid.entry['reference_length'])}."
     ]
     if grid.has("perplexity"):
         notes.append(
-            "In nats per token against the reference: gain is what this context saves, and cost is what this "
-            "encoding loses at the reference's length."
+            f"Text is scored on each sample's last {settings['targets']} tokens. In nats per token against the "
+            "reference, gain is what this context saves, and cost is what this encoding loses on short inputs."
         )
     if any(len(results) > grid.samples for cell in grid.cells for results in cell.results.values()):
         notes.append(
