@@ -36,10 +36,11 @@ gpu-check:
 # The published runs that need no download and no GPU.
 published: $(VENV)/.installed
 	$(BIN)/ropebench sweep --device cpu --methods ntk,yarn --lengths 2k..32k --out $(PUBLISHED)/default
-	$(BIN)/ropebench sweep --device cpu --methods none,yarn --bases 1e4,1e5,1e6 --out $(PUBLISHED)/bases
+	$(BIN)/ropebench sweep --device cpu --methods none,yarn --bases 1e4,1e5,1e6 --lengths 2k..16k --out $(PUBLISHED)/bases
 	$(BIN)/ropebench sweep --device cpu --methods yarn,rerope,self-extend,jet-long --out $(PUBLISHED)/two-window
+	$(BIN)/ropebench sweep --device cpu --methods linear,ntk,yarn,self-extend --lengths 2k..8k --out $(PUBLISHED)/bundled-8k
 	$(BIN)/ropebench kernel-bench --device cpu --out $(PUBLISHED)/kernels-cpu
-	$(BIN)/ropebench kernel-bench --device cpu --work alibi --lengths 32k --heads 32 --out $(PUBLISHED)/kernels-cpu-alibi
+	$(BIN)/ropebench kernel-bench --device cpu --work alibi --lengths 32k --heads 32 --dtypes float32 --out $(PUBLISHED)/kernels-cpu-alibi
 	$(BIN)/ropebench plot $(PUBLISHED)
 
 $(BIN)/pip:

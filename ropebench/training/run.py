@@ -61,7 +61,8 @@ def train(
     name = f"{size}-{preset}-{format_length(length)}-{digest(settings)[:6]}".lower()
     folder = Path(out) if out is not None else Path("checkpoints", name)
     options = {"size": size, "preset": preset, "base": format_number(base), "length": format_length(length)}
-    optional = {"corpus": corpus and source.name, "key-heads": key_heads, "steps": steps, "seed": seed}
+    optional: dict[str, object] = {"corpus": corpus and source.name, "field": None if field == "text" else field}
+    optional |= {"key-heads": key_heads, "steps": steps, "seed": seed}
     words = (word for key, value in (options | optional).items() if value is not None for word in (f"--{key}", value))
     command = shlex.join(["ropebench", "train", *map(str, words)])
 
