@@ -17,6 +17,7 @@ from ropebench.kernels.placement import Placement
 from ropebench.kernels.problem import Problem
 
 RACE_REPEATS = 5
+HEAD_START_CYCLES = 10**7
 CHECKED_KEYS = 300
 # Below these many keys, SDPA wins on a CPU even where blocks have faster products.
 MIN_BLOCKED_KEYS = {torch.bfloat16: 1024, torch.float32: 1536}
@@ -111,6 +112,8 @@ def _milliseconds(path: str, problem: Problem) -> float:
     with dispatch.recording(), torch.cuda.device_of(problem.q):
         PATHS[path](problem)
         marks = [torch.cuda.Event(enable_timing=True) for _ in range(RACE_REPEATS + 1)]
+        # A head start lets the host queue every call. Without it, short ones would be ranked by launch time.
+        torch.cuda._sleep(HEAD_START_CYCLES)
         marks[0].record()
         for mark in marks[1:]:
             PATHS[path](problem)
