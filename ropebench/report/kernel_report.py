@@ -59,7 +59,7 @@ def draw(folder: Path) -> list[Path]:
     columns = min(3, len(panels))
     rows = -(-len(panels) // columns)
     with style.paper():
-        figure = Figure((max(5, 3.6 * columns), 2.9 * rows + 0.3))
+        figure = Figure((max(5, 3.6 * columns), 3.4 * rows + 0.3))
         for number, (work, timed) in enumerate(panels, 1):
             axes = figure.add_subplot(rows, columns, number, title=work, ylabel="time (ms)")
             for kernel, line in timed.groupby("kernel", sort=False):
@@ -68,7 +68,7 @@ def draw(folder: Path) -> list[Path]:
                 axes.fill_between(line.length, line.ms_p20, line.ms_p80, color=look["color"], alpha=0.15, linewidth=0)
             style.length_axis(axes, timed.length)
             style.log_axis(axes)
-            axes.legend(fontsize=7)
+            axes.legend(fontsize=7, ncols=2, loc="upper center", bbox_to_anchor=(0.5, -0.2))
         figure.suptitle(f"{read_json(folder / FACTS)['device']}: {dtype}, head size {head_dim}")
         return style.save(figure, folder / "kernels")
 
