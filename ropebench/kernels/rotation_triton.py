@@ -63,7 +63,7 @@ def _rotate_heads(
             x, y = tl.load(origin, mask).reshape(tokens.shape[0], BLOCK_PAIRS, 2).split()
         else:
             x, y = tl.load(origin, mask), tl.load(origin + PAIRS, mask)
-        loaded += (x, y)
+        loaded += (x, y)  # type: ignore[assignment]
 
     cos, sin = _cos_sin(positions.to(tl.float64), frequencies)
     cos, sin = cos * cos_scale, sin * sin_scale
