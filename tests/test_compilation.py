@@ -22,4 +22,7 @@ def test_kernels_compile_fit_and_do_not_spill(capability):
     narrow = [kernel for kernel in kernels if "float16" in kernel["case"]]
     assert [kernel for kernel in narrow if kernel["spilled"]] == []
     prefill = [kernel for kernel in narrow if kernel["case"].startswith("prefill") and "attention" in kernel["kernel"]]
-    assert {kernel["wgmma"] for kernel in prefill} == {capability == 90}
+    for kernel in prefill:
+        # Hopper's wgmma needs 64 rows. With two windows at head size 256 that many can spill, so those tiles have 32.
+        small_tiles = kernel["case"].startswith("prefill 256") and not kernel["case"].endswith(("yarn", "alibi"))
+        assert kernel["wgmma"] == (capability == 90 and not small_tiles), kernel["case"]
