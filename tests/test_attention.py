@@ -163,6 +163,14 @@ def test_gradients(kernel, method):
 
 
 @kernels
+@pytest.mark.parametrize("method", ["alibi", "rerope"])
+def test_dimensions_that_are_not_adjacent_in_memory(kernel, method):
+    q, k, v = (x.mT.contiguous().mT for x in inputs(2, 1, 70, 70, 32))
+    encoding = encode(method, 32, 70, 2)
+    assert_close(attention(q, k, v, encoding, kernel=kernel), oracle.attention(q, k, v, encoding))
+
+
+@kernels
 def test_offsets_beyond_32_bits(kernel):
     x = torch.empty(2**31 + 32, dtype=torch.float16, device=DEVICE).as_strided((1, 1, 3, 32), (32, 32, 2**30, 1))
     x.copy_(randn(1, 1, 3, 32))

@@ -1,5 +1,6 @@
 """From a problem to a launch of the attention kernel."""
 
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -48,6 +49,8 @@ def attend(problem: Problem, rotate_keys: bool | None = None) -> Tensor:
     if head_dim > MAX_HEAD_DIM:
         raise UsageError(f"The fused kernel takes heads of up to {MAX_HEAD_DIM}, not {head_dim}. Use --kernel auto.")
     q, k, v = map(_readable, (problem.q, problem.k, problem.v))
+    if k is not problem.k:  # With nothing to rotate, near_keys() returns the problem's own k.
+        problem = replace(problem, k=k)
     placement, keys, group = problem.placement, problem.k.shape[2], heads // problem.k.shape[1]
     encoding, pairs = placement.encoding, len(placement.encoding.frequencies)
     packed = 1 if encoding.slopes else group  # Under ALiBi each head has its own reach.
