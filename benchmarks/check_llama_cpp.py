@@ -20,8 +20,8 @@ import torch
 from safetensors.numpy import load_file
 
 import ropebench
-from ropebench.corpus.sources import open_corpus
-from ropebench.corpus.split import unseen
+from ropebench.data.sources import open_corpus
+from ropebench.data.split import unseen
 from ropebench.models.configs import BUNDLED
 from ropebench.models.loading import load_model
 from ropebench.rope.settings import parse_setting

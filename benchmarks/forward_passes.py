@@ -17,14 +17,14 @@ import torch
 
 import ropebench
 from benchmarks import peers
-from ropebench.corpus.samples import draw_samples
-from ropebench.corpus.sources import open_corpus
-from ropebench.corpus.split import unseen
-from ropebench.evaluation.text import Text
+from ropebench.data.samples import draw_samples
+from ropebench.data.sources import open_corpus
+from ropebench.data.split import unseen
 from ropebench.models import configs, hardware
 from ropebench.models.loading import load_model
 from ropebench.options import format_length, parse_lengths, split
 from ropebench.rope.settings import parse_setting
+from ropebench.tasks.text import Text
 
 TARGETS = 512
 

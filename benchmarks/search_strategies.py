@@ -16,15 +16,15 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 import ropebench
+from ropebench.factor_search.context import Options, open_context
+from ropebench.factor_search.objective import Table
+from ropebench.factor_search.refine import explore
 from ropebench.files import write_atomically
 from ropebench.models import hardware
 from ropebench.options import format_length
 from ropebench.report import search_report, style
-from ropebench.report.tables import write_csv
 from ropebench.rope.settings import parse_setting
-from ropebench.tuning.refine import explore
-from ropebench.tuning.table import Table
-from ropebench.tuning.workbench import Options, open_workbench
+from ropebench.tables import write_csv
 
 PUBLISHED_BUDGET = 1344 * 5
 # Each judged point costs at least this many times the one before.
@@ -45,18 +45,18 @@ def main() -> None:
         options = Options(
             asked.length, asked.model, None, "text", asked.samples, None, "auto", None, None, asked.seed, scratch
         )
-        with open_workbench("search", options, {}) as bench:
-            model, objective = bench.model, bench.objective
-            start = Table.of(parse_setting(asked.start, None, "auto").table(model, bench.length), model.geometry)
-            objective.loss(start, bench.sets.selection)  # Neither kind of pass is timed cold.
-            objective.gradient(start, bench.sets.selection[0])
+        with open_context("search", options, {}) as context:
+            model, objective = context.model, context.objective
+            start = Table.of(parse_setting(asked.start, None, "auto").table(model, context.length), model.geometry)
+            objective.loss(start, context.splits.validation)  # Neither kind of pass is timed cold.
+            objective.gradient(start, context.splits.validation[0])
             for strategy in ("gradient", "evolution", "greedy"):
-                steps, kept = explore(bench, start, strategy, budgets.get(strategy, asked.budget), True, math.inf), []
+                steps, kept = explore(context, start, strategy, budgets.get(strategy, asked.budget), True, math.inf), []
                 for step in steps:
                     if not kept or step.passes >= SPACING * kept[-1].passes or step is steps[-1]:
                         kept.append(step)
                 trails[strategy] = [
-                    {"passes": s.passes, "seconds": s.seconds, "loss": objective.loss(s.table, bench.sets.report)}
+                    {"passes": s.passes, "seconds": s.seconds, "loss": objective.loss(s.table, context.splits.test)}
                     for s in kept
                 ]
 
@@ -65,7 +65,7 @@ def main() -> None:
     write_csv(
         out / "strategies.csv", pd.DataFrame({"strategy": name} | step for name in trails for step in trails[name])
     )
-    title = f"Trained at {format_length(model.geometry.trained_length)}, searched at {format_length(bench.length)}"
+    title = f"Trained at {format_length(model.geometry.trained_length)}, searched at {format_length(context.length)}"
     title += f" from {asked.start}; {hardware.describe(model.device)}"
     with style.paper():
         figure = Figure((9.2, 3.4))
@@ -74,7 +74,7 @@ def main() -> None:
             axes.axhline(trails["gradient"][0]["loss"], color="0.4", linestyle=":", linewidth=1, label="start")
             axes.set_xscale("log")
             style.plain_numbers(axes.xaxis)
-        figure.axes[0].set_ylabel(f"text + needle loss ({len(bench.sets.report)} held-out samples)")
+        figure.axes[0].set_ylabel(f"text + needle loss ({len(context.splits.test)} held-out samples)")
         figure.legend(*axes.get_legend_handles_labels(), loc="outside right center")
         figure.suptitle(title)
         style.save(figure, out / "strategies")

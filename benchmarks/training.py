@@ -18,7 +18,7 @@ from ropebench.models import checkpoint, hardware
 from ropebench.models.positions import Position
 from ropebench.models.small import Transformer
 from ropebench.options import parse_length
-from ropebench.rope.published import Published
+from ropebench.rope.config import RopeConfig
 from ropebench.training.batches import make_batch
 from ropebench.training.loop import Trainer, make_optimizers
 from ropebench.training.recipe import make_recipe, make_shape
@@ -33,7 +33,7 @@ def main() -> None:
     options, device = parser.parse_args(), hardware.pick_device(None)
     length, shape = parse_length(options.length), make_shape(options.size, None)
     recipe = make_recipe(options.preset, length, None)
-    rope = Published({"rope_type": "default", "rope_theta": 1e4}, shape.head_dim, length, length)
+    rope = RopeConfig({"rope_type": "default", "rope_theta": 1e4}, shape.head_dim, length, length)
     network = Transformer(shape, Position(), rope.geometry)
     network.initialise(0)
     with tempfile.TemporaryDirectory() as folder:

@@ -15,11 +15,11 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from ropebench.benchmark import attention_cases, rotation_cases
-from ropebench.benchmark.case import Case, Shape
-from ropebench.benchmark.measure import time_in_turns
-from ropebench.kernels import attention_launch, rotation_triton, tiles
-from ropebench.kernels.tiles import Tiles
+from ropebench.kernel_bench import attention_cases, rotation_cases
+from ropebench.kernel_bench.case import Case, Shape
+from ropebench.kernel_bench.measure import time_in_turns
+from ropebench.kernels import attention_launch, rotation_triton
+from ropebench.kernels.attention_launch import Tiles
 
 # form: (its case, our contender, a peer to show beside it)
 FORMS = {
@@ -63,7 +63,7 @@ def run_with(form: str, case: Case, candidate: Candidate) -> partial:
             with patch.multiple(rotation_triton, **dict(zip(names, candidate, strict=True))):
                 return run()
         with (
-            patch.object(tiles, "pick", lambda *_: Tiles(*candidate[:6])),
+            patch.object(attention_launch, "pick", lambda *_: Tiles(*candidate[:6])),
             patch.object(attention_launch, "PROGRAMS_PER_PROCESSOR", candidate[6]),
         ):
             return run()

@@ -23,15 +23,15 @@ DEFAULTS |= {"tasks": "text,needle", "dtype": "float32", "device": "cpu"}
 def write_job(options: dict[str, Any], folder: Path) -> tuple[str, float]:
     """Give the peers our inputs and our exported settings. Return the machine, and our mean loss on those cells."""
     import ropebench
-    from ropebench.corpus.samples import draw_samples
-    from ropebench.corpus.sources import open_corpus
-    from ropebench.corpus.split import unseen
+    from ropebench.data.samples import draw_samples
+    from ropebench.data.sources import open_corpus
+    from ropebench.data.split import unseen
     from ropebench.evaluation.plan import TASKS
     from ropebench.models import configs, hardware
     from ropebench.models.loading import load_model
     from ropebench.options import parse_lengths, split
-    from ropebench.report.grid import grids
-    from ropebench.runs import load_run
+    from ropebench.results.model_results import grids
+    from ropebench.results.records import load_run
 
     run, lengths = load_run(folder / "run"), parse_lengths(options["lengths"])
     model, targets = load_model(options["model"], hardware.pick_device("cpu"), None), run.header["settings"]["targets"]

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from importlib import import_module
+from typing import Any
 
 
 class UsageError(ValueError):
@@ -28,3 +30,12 @@ def choose(kind: str, name: str, known: Iterable[str]) -> str:
     if name not in choices:
         raise unknown(kind, name, choices)
     return name
+
+
+def require(module: str, purpose: str) -> Any:
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        raise UsageError(
+            f"{purpose} needs the package {error.name}. Install the extra: pip install '.[hf]' in ropebench's checkout."
+        ) from error

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from ropebench.errors import UsageError
+from ropebench.results.records import SHORT_TEXT
 from ropebench.rope.catalog import METHODS
 from ropebench.rope.method import Method
-from ropebench.runs import SHORT_TEXT
 
 Kind = TypeVar("Kind", bound=type)
 
@@ -25,7 +25,7 @@ def register(name: str) -> Callable[[Kind], Kind]:
                 dataclass(frozen=True)(kind)
         else:
             from ropebench.evaluation.plan import TASKS
-            from ropebench.evaluation.task import Task
+            from ropebench.tasks.task import Task
 
             if not issubclass(kind, Task):
                 raise UsageError(f"{kind.__name__} must derive from ropebench.Method or ropebench.Task.")

@@ -37,7 +37,7 @@ def share_with_other_processes() -> None:
     stderr = _console(force_terminal=False)
 
 
-def say(message: str) -> None:
+def log(message: str) -> None:
     stderr.print(printable(message))
 
 
@@ -58,7 +58,7 @@ def progress(total: float) -> Iterator[Callable[[float, str], None]]:
             text = printable(f"{left} left  {label}")
             bar.update(task, completed=done, description=text)
             if not stderr.is_terminal and now - logged >= SECONDS_BETWEEN_LOG_LINES:
-                say(f"{min(done / total, 1):4.0%}  {text}")
+                log(f"{min(done / total, 1):4.0%}  {text}")
                 logged = now
 
         yield advance

@@ -26,7 +26,7 @@ from triton.backends.compiler import GPUTarget
 
 from ropebench import Geometry, Placement, alibi, parse_method
 from ropebench.kernels import attention_launch, attention_triton, rotation_triton
-from ropebench.kernels.problem import Problem
+from ropebench.kernels.inputs import AttentionInputs
 
 CPU = torch.device("cpu")
 
@@ -67,7 +67,7 @@ def attend(form, head_dim, dtype, method="self-extend", rotary_dim=None, layout=
     k = torch.empty(1, 8, keys, head_dim, dtype=dtype)
     geometry = Geometry(rotary_dim or head_dim, 1e4, 512)
     encoding = alibi(32) if method == "alibi" else parse_method(method).encode(geometry, keys)
-    problem = Problem(q, k, k, Placement(encoding, keys, CPU, padding), 0.1, layout, "reference")
+    problem = AttentionInputs(q, k, k, Placement(encoding, keys, CPU, padding), 0.1, layout, "reference")
     attention_launch.attend(problem, rotate_keys=form != "prefill")
 
 

@@ -11,9 +11,9 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 
-from ropebench.corpus.samples import draw_samples
-from ropebench.corpus.sources import open_corpus
-from ropebench.corpus.split import unseen
+from ropebench.data.samples import draw_samples
+from ropebench.data.sources import open_corpus
+from ropebench.data.split import unseen
 from ropebench.models.configs import BUNDLED
 
 ROOT = Path(__file__).parents[1]

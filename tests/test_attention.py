@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from oracle import DEVICE, DTYPES, KERNELS, randn, relative_error
 
 from ropebench import Encoding, Geometry, KVCache, Placement, UsageError, alibi, attention, parse_method
-from ropebench.kernels import attention_reference, dispatch, paths
-from ropebench.kernels.problem import Problem
+from ropebench.kernels import attention_pytorch, dispatch
+from ropebench.kernels.inputs import AttentionInputs
 
 pytestmark = pytest.mark.kernels
 kernels = pytest.mark.parametrize("kernel", KERNELS)
@@ -61,10 +61,8 @@ def test_awkward_heads(dtype, form, head_dim, rotary_dim, layout, method):
     keys = 1423 if DEVICE.type == "cuda" else 71
     q, k, v = inputs(2, 1, 3 if form == "decode" else keys, keys, head_dim, dtype)
     encoding = encode(method, rotary_dim, keys, 2)
-    problem = Problem(q, k, v, Placement(encoding, keys, DEVICE), head_dim**-0.5, layout, kernel)
-    got = (
-        attention_reference.blocked(problem) if kernel == "reference" else attend(problem, form != "keys rotated first")
-    )
+    problem = AttentionInputs(q, k, v, Placement(encoding, keys, DEVICE), head_dim**-0.5, layout, kernel)
+    got = attention_pytorch.blocked(problem) if kernel == "reference" else attend(problem, form != "keys rotated first")
     assert_close(got, oracle.attention(q, k, v, encoding, layout))
 
 
@@ -108,8 +106,8 @@ def test_any_lengths_and_windows(keys, share, window, near, group):
 @pytest.mark.parametrize("method", ["yarn", "self-extend:window=30:group=3", "rerope:window=100", "alibi"])
 @pytest.mark.parametrize("window", [None, 130])
 def test_keys_in_several_tiles(monkeypatch, method, window):
-    monkeypatch.setattr(attention_reference, "CPU_BLOCK", 16)
-    monkeypatch.setattr(attention_reference, "TILE_BYTES", 0)
+    monkeypatch.setattr(attention_pytorch, "CPU_BLOCK", 16)
+    monkeypatch.setattr(attention_pytorch, "TILE_BYTES", 0)
     tensors = [x.cpu().requires_grad_() for x in inputs(2, 1, 150, 201, 32)]
     encoding = encode(method, 32, 201, 2)
     got, truth = (f(*tensors, encoding, sliding_window=window) for f in (attention, oracle.attention))
@@ -145,7 +143,7 @@ def test_cached_steps_equal_one_pass(kernel, method):
 def test_alibi_skips_keys_but_never_one_that_matters(kernel):
     q, k, v = inputs(1, 1, 40, 900, 32)
     encoding = Encoding((), slopes=(0.5,))
-    assert Problem(q, k, v, Placement(encoding, 900, DEVICE), 32**-0.5).alibi_reach().item() < 100
+    assert AttentionInputs(q, k, v, Placement(encoding, 900, DEVICE), 32**-0.5).alibi_reach().item() < 100
     assert_close(attention(q, k, v, encoding, kernel=kernel), oracle.attention(q, k, v, encoding))
     k[0, 0, 0] = 150 * q[0, 0, -1]  # A logit that outweighs the penalty of 899 tokens.
     torch.testing.assert_close(attention(q, k, v, encoding, kernel=kernel)[0, 0, -1], v[0, 0, 0])
@@ -194,8 +192,8 @@ def test_long_inputs_are_right_and_repeatable(kernel, head_dim, method):
 
 @pytest.mark.gpu
 def test_auto_leaves_a_kernel_that_fails_its_check(monkeypatch):
-    monkeypatch.setattr(paths, "_triton", lambda problem: problem.q)
-    monkeypatch.setattr(paths, "_winners", {})
+    monkeypatch.setattr("ropebench.kernels.attention._triton", lambda problem: problem.q)
+    monkeypatch.setattr("ropebench.kernels.attention._autotuned", {})
     q, k, v = inputs(2, 1, 100, 100, 32)
     encoding = encode("rerope", 32, 100, 2)
     with pytest.warns(UserWarning, match="failed its check"), dispatch.recording() as used:

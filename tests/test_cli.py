@@ -106,8 +106,8 @@ def test_a_missing_gpu_is_an_error_not_a_fallback(option):
 
 
 def test_kernel_bench_times_only_what_runs_and_is_right(cli, monkeypatch):
-    monkeypatch.setattr("ropebench.benchmark.rotation_cases.compiled", lambda function: lambda q, k: (q, k))
-    monkeypatch.setattr("ropebench.benchmark.attention_cases.compiled", lambda function: function)
+    monkeypatch.setattr("ropebench.kernel_bench.rotation_cases.compiled", lambda function: lambda q, k: (q, k))
+    monkeypatch.setattr("ropebench.kernel_bench.attention_cases.compiled", lambda function: function)
     status, text, _ = cli("kernel-bench", "--lengths", "64,128", "--dtypes", "float32", "--device", "cpu", "--out", "k")
     assert status == 0 and "Left out (needs-gpu): triton" in text
     table = pd.read_csv("k/kernels.csv")

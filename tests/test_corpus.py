@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ropebench import UsageError
-from ropebench.corpus import sympy_source, text_files
-from ropebench.corpus.document import Document
-from ropebench.corpus.samples import draw_samples
-from ropebench.corpus.sources import open_corpus
-from ropebench.corpus.split import split_corpus, unseen
+from ropebench.data import sources, text_files
+from ropebench.data.document import Document
+from ropebench.data.samples import draw_samples
+from ropebench.data.sources import open_corpus
+from ropebench.data.split import split_corpus, unseen
 
 TEXT = "“A café,” she said, “costs €3 — naïve of you.”\nSecond line.\n" * 40
 
@@ -130,7 +130,7 @@ def test_an_endless_corpus_is_read_only_as_far_as_needed():
 def test_the_default_corpus_keeps_its_held_out_packages_apart():
     corpus = open_corpus(None)
     trained, held_out = set(split_corpus(corpus, {})[0]), list(unseen(corpus, {}))
-    assert tuple(document.name for document in held_out) == sympy_source.HELD_OUT
+    assert tuple(document.name for document in held_out) == sources.HELD_OUT
     assert not {piece for document in held_out for piece in document.pieces() if len(piece) > 200} & trained
 
 

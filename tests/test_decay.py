@@ -13,11 +13,11 @@ from hypothesis import strategies as st
 import ropebench
 from ropebench import Geometry, Placement
 from ropebench.analysis import measured
-from ropebench.kernels.problem import Problem
+from ropebench.kernels.inputs import AttentionInputs
 from ropebench.kernels.sampled_logits import sampled_logits
 from ropebench.models.loading import load_model
 from ropebench.rope import decay
-from ropebench.rope.safe_base import smallest_safe_base
+from ropebench.rope.decay import smallest_safe_base
 
 
 def is_safe(rotary_dim, base, length):
@@ -72,7 +72,7 @@ def test_sampled_logits_are_those_that_attention_uses(method, window):
     encoding = (
         ropebench.alibi(4) if method == "alibi" else ropebench.parse_method(method).encode(Geometry(16, 1e4, 32), 99)
     )
-    problem = Problem(q, k, v, Placement(encoding, 99, q.device), 0.25, sliding_window=window)
+    problem = AttentionInputs(q, k, v, Placement(encoding, 99, q.device), 0.25, sliding_window=window)
     ((logits, _),) = sampled_logits(problem, positions := torch.tensor([19, 40, 98]))
     truth = oracle.attention(q, k, v, encoding, sliding_window=window)[0, :, positions - 19]
     assert oracle.relative_error(logits.softmax(-1) @ v[0].repeat_interleave(2, 0), truth) < 1e-5

@@ -5,8 +5,8 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from ropebench.report.summary import summarise
-from ropebench.runs import load_run
+from ropebench.results.records import load_run
+from ropebench.results.summary import summarise
 
 ROOT = Path(__file__).parents[1]
 RUNS = sorted(path.parent for path in (ROOT / "results" / "published").rglob("run.json"))

@@ -35,7 +35,7 @@ PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_commands_run(page, cli, monkeypatch):
-    monkeypatch.setattr("ropebench.benchmark.rotation_cases.compiled", lambda function: function)  # It is slow.
+    monkeypatch.setattr("ropebench.kernel_bench.rotation_cases.compiled", lambda function: function)  # It is slow.
     random_model(Path("llama"), "llama", max_position_embeddings=256)
     write_books(Path("books"), 4)
     write_text(Path("long-prompt.txt"), 300)

@@ -9,7 +9,7 @@ from helpers import random_model
 
 import ropebench
 from ropebench import UsageError
-from ropebench.runs import load_run
+from ropebench.results.records import load_run
 
 NAME = "it's $(a) model"
 METHODS = "linear,ntk,dynamic-ntk,yarn,yarn:attention_factor=1.5,mrrope,rerope,ntk:logn=true"
@@ -60,7 +60,7 @@ def test_vllm(run):
 
 
 def test_sglang_gets_the_attention_factor_as_a_multiplier(run, monkeypatch):
-    monkeypatch.setattr("ropebench.report.verdict.Verdict.pick", lambda verdict, cells: cells[0])
+    monkeypatch.setattr("ropebench.results.verdict.Verdict.pick", lambda verdict, cells: cells[0])
     parameters = rope(run, "sglang", "yarn:attention_factor=1.5")
     assert parameters["attn_factor"] * (1 + 0.1 * math.log(parameters["factor"])) == pytest.approx(1.5)
 

@@ -17,10 +17,9 @@ from helpers import ROOT, SMALL, SMALL_FLAGS, default_samples, random_model
 
 import ropebench
 from ropebench import Placement, UsageError
-from ropebench.kernels import pieces
-from ropebench.models import memory, small
+from ropebench.models import chunking, memory, small
 from ropebench.models.loading import load_model
-from ropebench.runs import load_run
+from ropebench.results.records import load_run
 
 KILLED = SMALL | {"methods": "ntk,yarn,linear,llama3,rerope", "samples": 3}
 
@@ -32,16 +31,16 @@ def finished_sets(folder):
 
 def sweep_until_killed(folder, writes, delay):
     """The clock starts after so many writes, so that kills fall all through the sweep on a machine of any speed."""
-    from ropebench import runs
+    from ropebench.results import records
 
-    write, count = runs.write_json, itertools.count()
+    write, count = records.write_json, itertools.count()
 
     def arm(*args, **options):
         if next(count) == writes:
             signal.setitimer(signal.ITIMER_REAL, delay)  # Nothing handles the signal, so the process ends on the spot.
         write(*args, **options)
 
-    runs.write_json = arm
+    records.write_json = arm
     torch.set_num_threads(1)
     ropebench.sweep(**KILLED, out=folder)
     os.kill(os.getpid(), signal.SIGKILL)
@@ -102,7 +101,7 @@ def test_smaller_pieces_do_not_change_a_pretrained_models_scores(kind):
     next(model.network.model.base_model.layers[0].mlp.children()).register_forward_pre_hook(
         lambda _, x: widths.append(x[0].shape[-2])
     )
-    with pieces.frugal():
+    with chunking.low_memory():
         torch.testing.assert_close(model.score(*inputs)[0], whole, rtol=1e-4, atol=1e-4)
     assert max(widths) == 128
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from ropebench import Geometry, RotaryEmbedding, UsageError, alibi, parse_method
 from ropebench.rope import decay
-from ropebench.rope.catalog import METHODS, spell_method
+from ropebench.rope.catalog import METHODS, format_method
 from ropebench.rope.encoding import FarPositions
 from ropebench.rope.scaling import Yarn
 
@@ -151,9 +151,10 @@ def test_only_correlated_scores_decay(distance):
 
 def test_spelling():
     assert (
-        spell_method(parse_method(" YaRN : Beta-Fast = 16.0 : beta_slow=1: logn=TRUE")) == "yarn:logn=true:beta_fast=16"
+        format_method(parse_method(" YaRN : Beta-Fast = 16.0 : beta_slow=1: logn=TRUE"))
+        == "yarn:logn=true:beta_fast=16"
     )
-    assert all(spell_method(parse_method(name)) == name for name in METHODS.keys() - {"longrope"})
+    assert all(format_method(parse_method(name)) == name for name in METHODS.keys() - {"longrope"})
 
 
 @pytest.mark.parametrize(

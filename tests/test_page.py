@@ -14,8 +14,8 @@ import pytest
 from helpers import SMALL, write_text
 
 import ropebench
+from ropebench import tables
 from ropebench.models.configs import BUNDLED
-from ropebench.report import tables
 
 NAME = "=<script>$x_$[red]\"'&"
 

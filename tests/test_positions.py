@@ -20,11 +20,11 @@ from ropebench.models.generation import decode
 from ropebench.models.loading import load_model
 from ropebench.models.positions import NAMES, Position
 from ropebench.models.small import Shape, Transformer
-from ropebench.report import summary
-from ropebench.runs import load_run
+from ropebench.results import summary
+from ropebench.results.records import load_run
 from ropebench.training import loop
 from ropebench.training.batches import IGNORED, make_batch
-from ropebench.training.loss import summed_loss
+from ropebench.training.loop import summed_loss
 from ropebench.training.recipe import EchoDrill, WordDrill, make_recipe
 
 CPU = torch.device("cpu")

@@ -13,9 +13,9 @@ from helpers import SMALL, SMALL_FLAGS, TINY, run_python, start_python, write_te
 from torch.distributed import HashStore, PrefixStore
 
 import ropebench
-from ropebench.evaluation import sharing
-from ropebench.ranks import World
-from ropebench.runs import load_run
+from ropebench.distributed import World
+from ropebench.evaluation import runner
+from ropebench.results.records import load_run
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="uses POSIX signals")
 
@@ -76,6 +76,6 @@ def test_ddp_follows_one_process_even_with_a_rank_to_spare():
 def test_the_leader_runs_a_pass_that_never_comes_back(monkeypatch):
     store = HashStore()
     PrefixStore("0", store).add("taken", 1)  # Another rank has taken the first, and is not heard of again.
-    monkeypatch.setattr(sharing, "world", World(size=2, store=store))
-    monkeypatch.setattr(sharing, "GRACE_SECONDS", 0)
-    assert list(sharing.shared_out(["a", "b", "c"], str.upper)) == [("b", "B"), ("c", "C"), ("a", "A")]
+    monkeypatch.setattr(runner, "world", World(size=2, store=store))
+    monkeypatch.setattr(runner, "GRACE_SECONDS", 0)
+    assert list(runner.shared_out(["a", "b", "c"], str.upper)) == [("b", "B"), ("c", "C"), ("a", "A")]

@@ -11,12 +11,13 @@ import pytest
 from scipy import stats
 
 import ropebench
-from ropebench import Geometry, parse_method
-from ropebench.report import summary, sweep_plots, tables
-from ropebench.report.grid import grids
-from ropebench.report.verdict import Verdict
-from ropebench.rope.published import Published
-from ropebench.runs import FORMAT, Cell, Run
+from ropebench import Geometry, parse_method, tables
+from ropebench.report import sweep_plots
+from ropebench.results import summary
+from ropebench.results.model_results import grids
+from ropebench.results.records import FORMAT, Cell, Run
+from ropebench.results.verdict import Verdict
+from ropebench.rope.config import RopeConfig
 
 GEOMETRY = Geometry(16, 1e4, 1024)
 NOISE = np.array([0.02, -0.01, 0.0, -0.01])
@@ -35,7 +36,7 @@ def cell(setting, length, loss, hits=8, nll=0.1, model="m"):
 
 def make_run(*cells, corpus="c"):
     settings = {"corpus": corpus, "targets": 10, "dtype": "float32", "span": 2048, "seed": 0, "protocol": 1}
-    published = Published({"rope_type": "default", "rope_theta": 1e4}, 16, 1024, 1024)
+    published = RopeConfig({"rope_type": "default", "rope_theta": 1e4}, 16, 1024, 1024)
     entry = {"geometry": asdict(GEOMETRY), "reference_length": 1024, "published": asdict(published), "hash": "0"}
     entry |= {"config": {"model_type": "llama", "nested": False, "layout": "half", "max_position_embeddings": 1024}}
     entry |= {"samples": [{"document": "d", "hash": "0"}]}

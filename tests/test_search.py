@@ -16,17 +16,16 @@ from hypothesis import strategies as st
 
 import ropebench
 from ropebench import Geometry, UsageError
-from ropebench.corpus.samples import Sample
-from ropebench.corpus.sources import open_corpus
+from ropebench.data.samples import Sample
+from ropebench.data.sources import open_corpus
+from ropebench.factor_search import strategies
+from ropebench.factor_search.cache import EvalCache
+from ropebench.factor_search.objective import Losses, Objective, Table, TextAndNeedle
+from ropebench.factor_search.splits import draw_splits
 from ropebench.models.configs import BUNDLED
 from ropebench.models.loading import load_model
 from ropebench.models.model import Model
-from ropebench.runs import load_run
-from ropebench.tuning import strategies
-from ropebench.tuning.journal import Journal
-from ropebench.tuning.objective import Losses, Objective, TextAndNeedle
-from ropebench.tuning.sets import draw_sets
-from ropebench.tuning.table import Table
+from ropebench.results.records import load_run
 
 # Taken to be trained at 256, the bundled model is slowed for no reason, and a search has much to undo.
 QUICK = {"length": 512, "trained_length": 256, "samples": 2, "device": "cpu", "out": "run"}
@@ -41,7 +40,7 @@ def search(**options):
 def test_the_gradient_is_the_slope_of_the_loss(kind):
     source = kind if kind == "bundled" else random_model(Path(kind), kind, initializer_range=0.1)
     model = load_model(source, oracle.DEVICE, torch.float32)
-    objective = Objective(TextAndNeedle(model, 0, 64), 300, "auto", Journal(Path(), {}))
+    objective = Objective(TextAndNeedle(model, 0, 64), 300, "auto", EvalCache(Path(), {}))
     sample, pairs = default_samples(model, 300, 1)[0], len(model.geometry.pairs)
     logs = np.append(np.linspace(0, 1, pairs), 0.1)
 
@@ -62,7 +61,7 @@ def test_needles_out_of_reach_do_not_drown_the_text():
 
 
 def test_a_backward_pass_keeps_little_more_than_each_layers_input(bundled):
-    objective, kept = Objective(TextAndNeedle(bundled, 0, 16), 1024, "auto", Journal(Path(), {})), []
+    objective, kept = Objective(TextAndNeedle(bundled, 0, 16), 1024, "auto", EvalCache(Path(), {})), []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.numel()) or x, lambda x: x):
         objective.gradient(Table((1.0,) * 32, 1.0), default_samples(bundled, 1024, 1)[0])
     assert sum(kept) < 8 * 1024 * 128  # Keeping every activation would take over 100 times the length by the width.
@@ -152,8 +151,8 @@ def test_a_search_that_does_not_help_returns_its_start(monkeypatch, fools_select
 
 @pytest.mark.parametrize("books", [None, 1, 2, 3, 7, 60])
 def test_the_three_sets_share_no_text_and_no_needle(bundled, books):
-    sets = draw_sets(open_corpus(books and write_books(Path("books"), books)), bundled, 256, 6)
-    groups, task = (sets.search, sets.selection, sets.report), TextAndNeedle(bundled, 0, 16)
+    splits = draw_splits(open_corpus(books and write_books(Path("books"), books)), bundled, 256, 6)
+    groups, task = (splits.train, splits.validation, splits.test), TextAndNeedle(bundled, 0, 16)
     if books in (1, 2):
         marks = [
             {
@@ -203,7 +202,7 @@ def test_too_little_text_is_refused():
 
 @pytest.fixture
 def brief(monkeypatch):
-    monkeypatch.setattr("ropebench.tuning.recommend.SEARCH_BUDGET", 16)
+    monkeypatch.setattr("ropebench.factor_search.recommend.SEARCH_BUDGET", 16)
     return lambda **options: ropebench.recommend(**QUICK | options)
 
 

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ropebench import Encoding
-from ropebench.evaluation.needle import Needle
-from ropebench.evaluation.passkey import Passkey
-from ropebench.evaluation.text import Text
+from ropebench.tasks.needle import NeedleTask
+from ropebench.tasks.passkey import Passkey
+from ropebench.tasks.text import Text
 
 BOS = 188  # The NUL byte, which the text does not hold.
 
@@ -22,7 +22,7 @@ def sample(bundled):
 
 
 @pytest.mark.parametrize("bos", [None, BOS])
-@pytest.mark.parametrize("task", [Text, Needle, Passkey])
+@pytest.mark.parametrize("task", [Text, NeedleTask, Passkey])
 def test_there_is_one_bos_first_and_unscored_or_none(bundled, sample, task, bos):
     probe = task(replace(bundled, bos=bos), 0, 100).probe(sample, 1000)
     for shown, length in [(probe, 1000), (probe.cropped(400, bos), 400)]:
@@ -42,7 +42,7 @@ def test_every_length_scores_the_same_text(bundled, sample):
 
 @given(length=st.integers(192, 2048), seed=st.integers(0, 99))
 def test_each_needle_lies_whole_in_its_eighth_and_is_repeated(bundled, sample, length, seed):
-    task = Needle(bundled, seed, 1)
+    task = NeedleTask(bundled, seed, 1)
     probe, longest = task.probe(sample, length), task.probe(sample, 2048)
     windows = np.lib.stride_tricks.sliding_window_view(probe.tokens, 12)
     assert task.minimum_length(sample) == 192

@@ -9,9 +9,9 @@ from ropebench.errors import UsageError
 from ropebench.files import check_writable, claim, digest, slug, write_atomically
 from ropebench.options import Listed, format_length, parse_length
 from ropebench.report import style
-from ropebench.report.tables import Section, markdown, write_csv
+from ropebench.results.records import RUN
 from ropebench.rope.settings import CROP, parse_settings
-from ropebench.runs import RUN
+from ropebench.tables import Section, markdown, write_csv
 
 MAX_SETTINGS = 18
 DEFAULT_MULTIPLE = 4

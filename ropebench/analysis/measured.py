@@ -9,24 +9,24 @@ import torch
 from torch import Tensor
 
 from ropebench.analysis.theory import Picture
-from ropebench.corpus.samples import Sample, draw_samples
-from ropebench.corpus.sources import open_corpus
-from ropebench.corpus.split import unseen
+from ropebench.data.samples import Sample, draw_samples
+from ropebench.data.sources import open_corpus
+from ropebench.data.split import unseen
 from ropebench.errors import UsageError
 from ropebench.evaluation.sweep import check_sampling, searched_text
-from ropebench.evaluation.task import window
 from ropebench.kernels import dispatch
-from ropebench.kernels.problem import Problem
+from ropebench.kernels.inputs import AttentionInputs
 from ropebench.kernels.sampled_logits import sampled_logits
 from ropebench.models import memory
 from ropebench.models.model import Model
 from ropebench.options import format_length
 from ropebench.report import attention_plots, style
-from ropebench.report.tables import Section
-from ropebench.rope.catalog import spell_method
+from ropebench.rope.catalog import format_method
 from ropebench.rope.encoding import Encoding
 from ropebench.rope.settings import Setting
-from ropebench.terminal import progress, say
+from ropebench.tables import Section
+from ropebench.tasks.task import window
+from ropebench.terminal import log, progress
 
 MIN_LENGTH = 64
 POSITION_BINS, QUERIES_PER_BIN, LOSSES_PER_BIN = 32, 8, 256
@@ -52,7 +52,7 @@ class _Tally:
     def by_position(self, layer: int, quantity: str, positions: Tensor, values: Tensor) -> None:
         self.add(layer, quantity, positions * POSITION_BINS // self.length, values, torch.ones_like(values))
 
-    def observe(self, problem: Problem) -> None:
+    def observe(self, problem: AttentionInputs) -> None:
         self.layer += 1
         for logits, distances in sampled_logits(problem, self.spread(QUERIES_PER_BIN)):
             weights, positions = logits.softmax(-1), distances[:, 0]
@@ -98,14 +98,14 @@ def picture(
     check_sampling(count, 0)
     if length < MIN_LENGTH:
         raise UsageError(f"With --model, --length must be {MIN_LENGTH} or more.")
-    say(model.introduction())
+    log(model.introduction())
     memory.check_length(model, length)
-    skipped = [f"{s.label}: {status}." for s in settings if (status := s.obstacle(model, length))]
-    if not (settings := [setting for setting in settings if not setting.obstacle(model, length)]):
+    skipped = [f"{s.label}: {status}." for s in settings if (status := s.unsupported_reason(model, length))]
+    if not (settings := [setting for setting in settings if not setting.unsupported_reason(model, length)]):
         raise UsageError(f"{model.name} can run none of these at {format_length(length)}. {' '.join(skipped)}")
     text = open_corpus(corpus, field)
     samples, report = draw_samples(unseen(text, model.training, searched_text(settings)), model.encode, length, count)
-    say(f"{text.name}: {report}")
+    log(f"{text.name}: {report}")
     tables = []
     with progress(len(settings)) as advance:
         for setting in settings:
@@ -120,7 +120,7 @@ def picture(
         "in the input's last eighth. Far mass is the share of those last queries' attention from the octave of "
         "distance that holds the trained length on."
     )
-    looks = style.setting_looks({setting.label: spell_method(setting.method) for setting in settings})
+    looks = style.setting_looks({setting.label: format_method(setting.method) for setting in settings})
     section = Section(title, [_overview(curves, trained, length), note, *skipped])
     return curves, section, partial(attention_plots.draw, curves, looks, trained, title)
 

@@ -10,12 +10,12 @@ from matplotlib.figure import Figure
 from ropebench.errors import UsageError
 from ropebench.options import format_length, format_number, parse_length
 from ropebench.report import encoding_plots, style
-from ropebench.report.tables import Section
-from ropebench.rope import decay, safe_base
-from ropebench.rope.catalog import spell_method
+from ropebench.rope import decay
+from ropebench.rope.catalog import format_method
 from ropebench.rope.encoding import Encoding
 from ropebench.rope.geometry import Geometry
 from ropebench.rope.settings import Setting
+from ropebench.tables import Section
 
 DEFAULT_HEAD_DIM, MAX_HEAD_DIM = 128, 1024
 DEFAULT_BASE, DEFAULT_TRAINED_LENGTH = 1e4, 4096
@@ -48,7 +48,7 @@ def picture(geometry: Geometry, settings: list[Setting], length: int, correlatio
         *(_safe_base(geometry, size) for size in sorted({geometry.trained_length, length})),
     ]
     curves = pd.concat([_curves(s.label, encoding, length, correlation) for s, encoding in encodings.items()])
-    looks = style.setting_looks({setting.label: spell_method(setting.method) for setting in settings})
+    looks = style.setting_looks({setting.label: format_method(setting.method) for setting in settings})
     drawn = [(encoding, looks[setting.label]) for setting, encoding in encodings.items()]
     draw = partial(_figure, drawn, geometry, length, correlation, title)
     return curves.reset_index(drop=True), Section(title, [pd.DataFrame(rows), *notes]), draw
@@ -64,10 +64,10 @@ def _row(setting: Setting, geometry: Geometry, encoding: Encoding) -> dict[str, 
 
 def _safe_base(geometry: Geometry, length: int) -> str:
     text = f"Smallest safe base for {format_length(length)}:"
-    if length > safe_base.MAX_LENGTH:
-        return f"{text} not computed above {format_length(safe_base.MAX_LENGTH)}."
-    if (base := safe_base.smallest_safe_base(geometry.rotary_dim, length)) is None:
-        return f"{text} none below 1e{safe_base.MAX_EXPONENT}."
+    if length > decay.MAX_LENGTH:
+        return f"{text} not computed above {format_length(decay.MAX_LENGTH)}."
+    if (base := decay.smallest_safe_base(geometry.rotary_dim, length)) is None:
+        return f"{text} none below 1e{decay.MAX_EXPONENT}."
     return f"{text} {format_number(base)}. A larger one is not always safe."
 
 

@@ -45,8 +45,8 @@ def main() -> None:
     except Exception as error:
         if not isinstance(error, UsageError | OSError) and not is_out_of_memory(error):
             raise
-        from ropebench.terminal import say
+        from ropebench.terminal import log
 
         advice = "out of memory. Use a shorter length or a smaller model."
-        say(f"Error: {advice if is_out_of_memory(error) else error}")
+        log(f"Error: {advice if is_out_of_memory(error) else error}")
         sys.exit(2)

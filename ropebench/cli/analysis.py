@@ -28,9 +28,9 @@ def decay(
 ) -> None:
     """Show how attention depends on distance: in theory, or inside a model."""
     import ropebench
-    from ropebench.report import tables
-    from ropebench.terminal import say
+    from ropebench import tables
+    from ropebench.terminal import log
 
     result = ropebench.decay(**context.params)
     tables.show(result.sections)
-    say(f"The curves and their plot are in {result.folder}.")
+    log(f"The curves and their plot are in {result.folder}.")

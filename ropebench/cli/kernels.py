@@ -21,10 +21,10 @@ def kernel_bench(
     device: shared.Device = None,
 ) -> None:
     """Check the kernels against float64, and time them beside their peers."""
-    from ropebench.benchmark import run
-    from ropebench.report import kernel_report, tables
-    from ropebench.terminal import say
+    from ropebench import tables
+    from ropebench.kernel_bench import report, run
+    from ropebench.terminal import log
 
     folder = run.kernel_bench(**context.params)
-    tables.show(kernel_report.sections(folder))
-    say(f"Saved in {folder}.")
+    tables.show(report.sections(folder))
+    log(f"Saved in {folder}.")

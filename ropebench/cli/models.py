@@ -63,12 +63,12 @@ def train(
 ) -> None:
     """Train small transformers: one, or a grid where options are lists. Repeat the command to resume."""
     import ropebench
-    from ropebench import ranks
+    from ropebench import distributed
     from ropebench.terminal import printable
 
-    with ranks.joined():
+    with distributed.joined():
         folder = ropebench.train(**context.params)
-        if ranks.world.leads:
+        if distributed.world.is_rank_zero:
             print(printable(str(folder)))
 
 
@@ -93,7 +93,7 @@ def generate(
     import sys
 
     import ropebench
-    from ropebench.corpus.text_files import read_text
+    from ropebench.data.text_files import read_text
     from ropebench.terminal import printable
 
     texts = [*(prompts or ()), *("".join(read_text(path)) for path in file or ())]

@@ -45,16 +45,16 @@ def sweep(
 ) -> None:
     """Measure perplexity and retrieval over methods and lengths."""
     import ropebench
-    from ropebench import ranks
-    from ropebench.report import summary, tables
-    from ropebench.runs import load_run
-    from ropebench.terminal import say
+    from ropebench import distributed, tables
+    from ropebench.results import summary
+    from ropebench.results.records import load_run
+    from ropebench.terminal import log
 
-    with ranks.joined():
+    with distributed.joined():
         folder = ropebench.sweep(**context.params).attrs["folder"]
-        if ranks.world.leads:
+        if distributed.world.is_rank_zero:
             tables.show(summary.sections(load_run(Path(folder))))
-        say(f"Saved. Draw it with: ropebench plot {shlex.quote(folder)}")
+        log(f"Saved. Draw it with: ropebench plot {shlex.quote(folder)}")
 
 
 def plot(
@@ -79,12 +79,12 @@ def export(
 ) -> None:
     """Write a measured setting for an engine, exactly or not at all."""
     import ropebench
-    from ropebench.terminal import printable, say
+    from ropebench.terminal import log, printable
 
     result = ropebench.export(**context.params)
     print(printable(result.text))
     for note in result.notes:
-        say(note)
+        log(note)
 
 
 def methods() -> None:
@@ -94,14 +94,14 @@ def methods() -> None:
     from rich.console import Console
     from rich.table import Table
 
-    from ropebench.rope.catalog import METHODS, spell_value
+    from ropebench.rope.catalog import METHODS, format_option
 
     table = Table("method", "what it does", "options", box=None, pad_edge=False)
     table.columns[0].no_wrap = table.columns[2].no_wrap = True
     for name, method in METHODS.items():
         defaults = {field.name: field.default for field in fields(method) if field.name != "logn"}
         spelt = (
-            f"{key}={'PATH' if v is MISSING else '(derived)' if v is None else spell_value(v)}"
+            f"{key}={'PATH' if v is MISSING else '(derived)' if v is None else format_option(v)}"
             for key, v in defaults.items()
         )
         table.add_row(name, (method.__doc__ or "").partition("\n")[0], "\n".join(spelt))

@@ -33,14 +33,16 @@ def search(
 ) -> None:
     """Find per-pair factors that beat the formulas. Repeat the command to resume."""
     import ropebench
-    from ropebench.report import search_report, summary, tables
-    from ropebench.runs import load_run
-    from ropebench.terminal import say
+    from ropebench import tables
+    from ropebench.report import search_report
+    from ropebench.results import summary
+    from ropebench.results.records import load_run
+    from ropebench.terminal import log
 
     table = ropebench.search(**context.params).table
     run = load_run(table.parent)
     tables.show(summary.sections(run))
-    say(search_report.usage(table, run.header["settings"]["span"]))
+    log(search_report.usage(table, run.header["settings"]["span"]))
 
 
 def recommend(
@@ -61,9 +63,9 @@ def recommend(
 ) -> None:
     """Say which setting to serve a model with at a length, if any works."""
     import ropebench
-    from ropebench.report import tables
-    from ropebench.terminal import say
+    from ropebench import tables
+    from ropebench.terminal import log
 
     result = ropebench.recommend(**context.params)
     tables.show(result.sections)
-    say(f"Saved. Draw it with: ropebench plot {shlex.quote(str(result.folder))}")
+    log(f"Saved. Draw it with: ropebench plot {shlex.quote(str(result.folder))}")

@@ -1,1 +1,1 @@
-"""Tasks, and the sweep that runs them."""
+"""Planning a sweep, and running it."""

@@ -8,18 +8,18 @@ from typing import Any, Self
 
 import pandas as pd
 
-from ropebench import runs
-from ropebench.corpus.samples import Sample
+from ropebench.data.samples import Sample
+from ropebench.distributed import on_rank_zero
 from ropebench.errors import UsageError
-from ropebench.evaluation.execute import execute
 from ropebench.evaluation.plan import PROTOCOL, Job, reference_length
+from ropebench.evaluation.runner import execute
 from ropebench.files import claim, digest, slug
 from ropebench.models import configs, hardware
 from ropebench.models.model import Model
 from ropebench.options import format_length
-from ropebench.ranks import from_leader
-from ropebench.report.summary import write_summary
-from ropebench.training_records import describe_training
+from ropebench.results import records
+from ropebench.results.summary import write_summary
+from ropebench.results.training import describe_training
 
 
 def describe_model(model: Model, samples: list[Sample]) -> dict[str, Any]:
@@ -42,7 +42,7 @@ class RunFolder:
     def __init__(self, out: str | Path | None, kind: str = "", identity: object = None) -> None:
         """With no `out`, the folder is named after the first model, the `kind` of command and its `identity`."""
         self.out, self.kind, self.identity = out, kind, identity
-        self.run: runs.Run | None = None
+        self.run: records.Run | None = None
         self.summary = pd.DataFrame()
         self._stack = ExitStack()
 
@@ -73,31 +73,31 @@ class RunFolder:
             self.run = run
             return run.folder
 
-        return from_leader(write)
+        return on_rank_zero(write)
 
-    def fill(self, planned: list[tuple[runs.Cell, list[Job]]], samples: list[Sample], kernel: str) -> None:
+    def fill(self, planned: list[tuple[records.Cell, list[Job]]], samples: list[Sample], kernel: str) -> None:
         execute(self.run, planned, samples, kernel)
 
-    def drop(self, unwanted: Callable[[runs.Cell], bool]) -> None:
+    def drop(self, unwanted: Callable[[records.Cell], bool]) -> None:
         assert self.run is not None
         for cell in list(filter(unwanted, self.run.cells.values())):
             self.run.delete_cell(cell)
 
-    def _open(self, name: str, entry: dict[str, Any], settings: dict[str, Any]) -> runs.Run:
+    def _open(self, name: str, entry: dict[str, Any], settings: dict[str, Any]) -> records.Run:
         words = self.kind, slug(name.rpartition("/")[2]), slug(settings["corpus"]), format_length(settings["span"])
         facts = [settings, entry["hash"], entry["geometry"], entry["samples"][0]["hash"]]
         mark = digest([*facts, self.identity] if self.identity else facts)[:6]
         folder = Path("results", "-".join(filter(None, [*words, mark]))) if self.out is None else Path(self.out)
         self._stack.enter_context(claim(folder))
-        if (folder / runs.RUN).exists():
-            return runs.load_run(folder)
-        for file in ("summary.csv", "summary.md", runs.CELLS):
+        if (folder / records.RUN).exists():
+            return records.load_run(folder)
+        for file in ("summary.csv", "summary.md", records.CELLS):
             if (folder / file).exists():
                 raise UsageError(f"{folder} has a {file} that is not a sweep's. Choose another --out.")
-        return runs.Run(folder, {"format": runs.FORMAT, "settings": settings, "models": {}}, {})
+        return records.Run(folder, {"format": records.FORMAT, "settings": settings, "models": {}}, {})
 
 
-def _admit(run: runs.Run, name: str, entry: dict[str, Any], settings: dict[str, Any]) -> None:
+def _admit(run: records.Run, name: str, entry: dict[str, Any], settings: dict[str, Any]) -> None:
     def refuse(difference: str) -> UsageError:
         return UsageError(
             f"{run.folder} holds a run with {difference}. Unlike results never share a table: choose another --out."

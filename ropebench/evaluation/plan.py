@@ -3,23 +3,23 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from ropebench.corpus.samples import Sample
+from ropebench.data.samples import Sample
 from ropebench.errors import UsageError
-from ropebench.evaluation.needle import Needle
-from ropebench.evaluation.passkey import Passkey
-from ropebench.evaluation.task import Probe, Task
-from ropebench.evaluation.text import Text
 from ropebench.files import digest
 from ropebench.models.model import Model
-from ropebench.rope.catalog import spell_method
+from ropebench.results.records import SHORT_TEXT, Cell
+from ropebench.rope.catalog import format_method
 from ropebench.rope.encoding import Encoding
 from ropebench.rope.settings import CONTROLS, PUBLISHED, Setting
-from ropebench.runs import SHORT_TEXT, Cell
+from ropebench.tasks.needle import NeedleTask
+from ropebench.tasks.passkey import Passkey
+from ropebench.tasks.task import Probe, Task
+from ropebench.tasks.text import Text
 
 # Raise this when the same tokens, weights and encoding come to give another result.
 PROTOCOL = 1
 DEFAULT_TARGETS = 512
-TASKS: dict[str, type[Task]] = {"text": Text, "needle": Needle, "passkey": Passkey}
+TASKS: dict[str, type[Task]] = {"text": Text, "needle": NeedleTask, "passkey": Passkey}
 
 
 @dataclass(frozen=True)
@@ -91,14 +91,14 @@ def plan_cell(
         model=model.name,
         setting=setting.label,
         length=length,
-        method=spell_method(setting.method),
+        method=format_method(setting.method),
         base=geometry.base,
         factor=setting.method.resolve_factor(geometry, length, setting.factor),
         fixed_factor=setting.factor is not None,
         encoding=encoding.as_dict(),
         short_encoding=short.as_dict(),
     )
-    if status := setting.obstacle(model, length):
+    if status := setting.unsupported_reason(model, length):
         cell.failures = {job.name: status for job in jobs}
         return cell, []
     return cell, jobs

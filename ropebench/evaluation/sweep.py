@@ -6,9 +6,10 @@ from pathlib import Path
 
 import pandas as pd
 
-from ropebench.corpus.samples import draw_samples
-from ropebench.corpus.sources import open_corpus
-from ropebench.corpus.split import unseen
+from ropebench.data.samples import draw_samples
+from ropebench.data.sources import open_corpus
+from ropebench.data.split import unseen
+from ropebench.distributed import on_rank_zero
 from ropebench.errors import UsageError, choose
 from ropebench.evaluation.folder import RunFolder
 from ropebench.evaluation.plan import TASKS, default_targets, plan_cells
@@ -16,9 +17,8 @@ from ropebench.files import check_writable
 from ropebench.models import hardware, memory
 from ropebench.models.loading import find_models, load_model
 from ropebench.options import Listed, parse_length, parse_lengths, split
-from ropebench.ranks import from_leader
 from ropebench.rope.settings import Setting, parse_settings
-from ropebench.terminal import say
+from ropebench.terminal import log
 
 MAX_SAMPLES = 10_000
 MAX_CELLS = 100_000
@@ -62,24 +62,24 @@ def sweep(
             f"That is {len(settings) * len(sizes):,} cells, and the limit is {MAX_CELLS:,}. Split the sweep."
         )
     kernel, target, precision = hardware.pick(kernel, device, dtype)
-    from_leader(partial(check_writable, Path("results" if out is None else out)))
+    on_rank_zero(partial(check_writable, Path("results" if out is None else out)))
     text, sources, searched = open_corpus(corpus, field), find_models(model), searched_text(settings)
 
     with RunFolder(out) as folder:
         for source in sources:
             loaded = load_model(source, target, precision, trained_length)
             precision = loaded.dtype
-            say(loaded.introduction())
+            log(loaded.introduction())
             memory.check_length(loaded, sizes[-1])
             drawn, report = draw_samples(unseen(text, loaded.training, searched), loaded.encode, span, samples)
             scored = scored or default_targets(loaded, sizes[0])
             built = {name: TASKS[name](loaded, seed, scored) for name in task_names}
             planned = plan_cells(loaded, settings, sizes, built, drawn)
-            say(f"{text.name}: {report}{' Any text that a table was searched on is left out.' * bool(searched)}")
+            log(f"{text.name}: {report}{' Any text that a table was searched on is left out.' * bool(searched)}")
             folder.enter(loaded, drawn, text.name, scored, seed)
             folder.fill(planned, drawn, kernel)
             del loaded, built, planned  # Before the next model loads.
-    return from_leader(lambda: folder.summary)
+    return on_rank_zero(lambda: folder.summary)
 
 
 def check_sampling(samples: int, seed: int) -> None:

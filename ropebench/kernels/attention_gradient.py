@@ -10,15 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ropebench.kernels.inputs import AttentionInputs
 from ropebench.kernels.matmul import linear
-from ropebench.kernels.problem import Problem
 
 # Short inputs share a tile of this size among heads. Long ones take a head at a time.
 TILE_BYTES = 1 << 20
 MIN_BLOCK, MAX_BLOCK = 64, 256
 
 
-def attend(problem: Problem) -> Tensor:
+def attend(problem: AttentionInputs) -> Tensor:
     """For problems with no far positions and no padding."""
     (q, k), v = problem.near(), problem.v
     batch, heads = q.shape[:2]

@@ -1,18 +1,69 @@
-"""From a problem to a launch of the attention kernel."""
+"""Launching the Triton attention kernel, and the block sizes that it ships with."""
 
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ropebench.errors import UsageError
-from ropebench.kernels import tiles
 from ropebench.kernels.attention_triton import attention_kernel, merge_kernel
-from ropebench.kernels.problem import Problem
+from ropebench.kernels.inputs import AttentionInputs
 from ropebench.kernels.rotation_triton import power_of_two
+
+
+class Tiles(NamedTuple):
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+    descriptors: bool = False
+    """Load K and V through Hopper's tensor memory accelerator. Elsewhere Triton emulates it poorly."""
+    registers: int | None = None
+    """A limit for each thread. Without one, the assembler may spill a few to let more programs share a processor."""
+
+
+DECODE_ROWS = 16
+
+# Each table gives, for each form, the tiles of the padded head sizes in DIMS.
+#   plain, alibi, two-window   K was rotated beforehand
+#   reloading                  the same, for a half layout that does not fill the padded head
+#   rotating                   K is rotated inside the loop
+#   rotating, reloading        both
+#   decode                     at most DECODE_ROWS (query, head) pairs for each key head
+DIMS = (32, 64, 128, 256)
+HOPPER = {
+    "plain": ((64, 128, 4, 3, True), (64, 128, 4, 3, True), (64, 64, 4, 3, True), (64, 32, 8, 3, True)),
+    "alibi": ((64, 128, 4, 3, True), (64, 128, 4, 3, True), (64, 64, 4, 3, True), (64, 32, 8, 3, True)),
+    "two-window": ((64, 128, 4, 3, True), (64, 128, 4, 3, True), (128, 64, 8, 3), (32, 32, 8, 2)),
+    "reloading": ((64, 128, 4, 3, True), (64, 128, 4, 3, True), (64, 64, 8, 3, True), (32, 32, 8, 2)),
+    "rotating": ((128, 64, 8, 3), (128, 64, 8, 3), (128, 32, 8, 3), (32, 16, 8, 2)),
+    "rotating, reloading": ((128, 64, 8, 3), (128, 32, 8, 2), (64, 32, 8, 2), (16, 32, 8, 2, False, 255)),
+    "decode": ((16, 64, 4, 3), (16, 64, 4, 3, False, 255), (16, 64, 4, 3), (16, 32, 8, 2)),
+}
+# Every other card. These fit the 99 KiB of shared memory that the smallest of them has, and have not been timed.
+AMPERE = {
+    **dict.fromkeys(
+        ("plain", "alibi", "two-window"), ((128, 64, 8, 3), (128, 64, 8, 3), (128, 32, 8, 3), (32, 32, 8, 2))
+    ),
+    "reloading": ((128, 64, 8, 3), (128, 32, 8, 3), (32, 32, 8, 2), (32, 32, 8, 2)),
+    **dict.fromkeys(
+        ("rotating", "rotating, reloading"), ((128, 32, 8, 2), (32, 32, 4, 2), (32, 32, 8, 2), (16, 16, 8, 2))
+    ),
+    "decode": ((16, 64, 4, 3), (16, 32, 4, 3), (16, 32, 4, 2), (16, 16, 8, 1)),
+}
+FLOAT32 = {32: Tiles(64, 32, 4, 2), 64: Tiles(64, 32, 4, 2), 128: Tiles(32, 32, 4, 1), 256: Tiles(16, 16, 4, 1)}
+
+
+def pick(form: str, block_dim: int, element_size: int, capability: int) -> Tiles:
+    if element_size == 4:
+        tiles = FLOAT32[block_dim]
+        return tiles._replace(rows=DECODE_ROWS) if form == "decode" else tiles
+    table: dict[str, Any] = HOPPER if capability == 90 else AMPERE
+    return Tiles(*table[form][DIMS.index(block_dim)])
+
 
 MAX_HEAD_DIM = 256
 MAX_SPLITS = 128
@@ -39,7 +90,7 @@ def _describable(x: Tensor) -> bool:
     return x.data_ptr() % 16 == 0 and all(step and step % 8 == 0 for step in x.stride()[:3])
 
 
-def attend(problem: Problem, rotate_keys: bool | None = None) -> Tensor:
+def attend(problem: AttentionInputs, rotate_keys: bool | None = None) -> Tensor:
     """Run the kernel. Q is always rotated on chip; `rotate_keys` says whether K is too, or once beforehand.
 
     By default K is rotated on chip only in decoding, where each key is read once: prefill would repeat the work
@@ -54,7 +105,7 @@ def attend(problem: Problem, rotate_keys: bool | None = None) -> Tensor:
     placement, keys, group = problem.placement, problem.k.shape[2], heads // problem.k.shape[1]
     encoding, pairs = placement.encoding, len(placement.encoding.frequencies)
     packed = 1 if encoding.slopes else group  # Under ALiBi each head has its own reach.
-    decoding = queries * packed <= tiles.DECODE_ROWS
+    decoding = queries * packed <= DECODE_ROWS
     rotate_keys = (decoding if rotate_keys is None else rotate_keys) and not problem.keys_rotated
     capability, processors = card(q.device)
     block_dim = max(32, power_of_two(head_dim))
@@ -62,7 +113,7 @@ def attend(problem: Problem, rotate_keys: bool | None = None) -> Tensor:
     prefill = "reloading" if reloads else "two-window" if encoding.far else "alibi" if encoding.slopes else "plain"
     rotating = "rotating, reloading" if reloads else "rotating"
     form = "decode" if decoding else rotating if rotate_keys else prefill
-    tile = tiles.pick(form, block_dim, q.element_size(), capability)
+    tile = pick(form, block_dim, q.element_size(), capability)
 
     programs = batch * heads // packed * -(-queries * packed // tile.rows)
     wanted = min(PROGRAMS_PER_PROCESSOR * processors // programs, keys // MIN_KEYS_PER_SPLIT, MAX_SPLITS)

@@ -56,7 +56,7 @@ def interpreting() -> bool:
 
 
 @cache
-def fused_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
+def fused_unsupported_reason(device: torch.device, dtype: torch.dtype) -> str | None:
     """Why the Triton kernels cannot run here, or None if they can."""
     if find_spec("triton") is None:
         return "Triton is not installed"
@@ -76,9 +76,9 @@ def may_fuse(kernel: str, device: torch.device, dtype: torch.dtype) -> bool:
     if kernel not in KERNELS:
         raise unknown("kernel", kernel, KERNELS)
     if kernel == "auto":
-        return device.type == "cuda" and not interpreting() and fused_obstacle(device, dtype) is None
-    if kernel == "fused" and (obstacle := fused_obstacle(device, dtype)):
-        raise UsageError(f"--kernel fused cannot run: {obstacle}. Use --kernel auto or reference.")
+        return device.type == "cuda" and not interpreting() and fused_unsupported_reason(device, dtype) is None
+    if kernel == "fused" and (unsupported_reason := fused_unsupported_reason(device, dtype)):
+        raise UsageError(f"--kernel fused cannot run: {unsupported_reason}. Use --kernel auto or reference.")
     return kernel == "fused"
 
 

@@ -1,7 +1,8 @@
-"""`apply_rope`: checks, the choice of kernel, and gradients."""
+"""Rotation: the angles, `apply_rope` with its gradient, and the PyTorch implementation."""
 
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
@@ -9,8 +10,42 @@ import torch
 from torch import Tensor
 
 from ropebench.errors import UsageError, unknown
-from ropebench.kernels import dispatch, rotation_reference
-from ropebench.kernels.angles import Angles
+from ropebench.kernels import dispatch
+
+
+@dataclass(frozen=True, eq=False)
+class Angles:
+    """positions (batch or 1, length) times float64 frequencies (pairs,).
+
+    Angles are always formed in float64: float32 is wrong in the second digit at position 1,000,000.
+    """
+
+    positions: Tensor
+    frequencies: Tensor
+    magnitude: float = 1.0
+    _whole: "tuple[Angles, slice] | None" = None
+    _tables: dict[torch.dtype, tuple[Tensor, Tensor]] = field(default_factory=dict)
+
+    def between(self, start: int, stop: int) -> "Angles":
+        """The angles of tokens start..stop, sharing this object's tables."""
+        if stop - start == self.positions.shape[1]:
+            return self
+        return Angles(self.positions[:, start:stop], self.frequencies, self.magnitude, (self, slice(start, stop)))
+
+    def cos_sin(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """Each (batch or 1, length, pairs), times the magnitude. Computed once for each dtype."""
+        if self._whole is not None:
+            whole, tokens = self._whole
+            cos, sin = whole.cos_sin(dtype)
+            return cos[:, tokens], sin[:, tokens]
+        if dtype not in self._tables:
+            angles = self.positions.to(torch.float64).contiguous()[..., None] * self.frequencies
+            cos, sin = angles.cos(), angles.sin()
+            if self.magnitude != 1:
+                cos, sin = cos * self.magnitude, sin * self.magnitude
+            self._tables[dtype] = cos.to(dtype), sin.to(dtype)
+        return self._tables[dtype]
+
 
 LAYOUTS = ("half", "interleaved")
 
@@ -86,7 +121,7 @@ def rotate(tensors: tuple[Tensor, ...], angles: Angles, layout: str, kernel: str
     fused = dispatch.may_fuse(kernel, device, dtype) and (kernel == "fused" or _fused_works(device, dtype))
     if angles.frequencies.shape[0] == 0:
         return tensors
-    run: Rotate = rotation_reference.rotate
+    run: Rotate = _rotate_pytorch
     if fused:
         from ropebench.kernels import rotation_triton
 
@@ -136,3 +171,54 @@ def _torque(result: Tensor, grad: Tensor, pairs: int, interleaved: bool) -> Tens
     wide = torch.promote_types(result.dtype, torch.float32)
     (x, y), (dx, dy) = (t[..., : 2 * pairs].to(wide).unflatten(-1, shape).unbind(axis) for t in (result, grad))
     return (x * dy - y * dx).sum(1).double()
+
+
+CACHED_ELEMENTS = 1 << 19
+
+
+def _rotate_pytorch(
+    tensors: tuple[Tensor, ...], angles: Angles, interleaved: bool, inverse: bool
+) -> tuple[Tensor, ...]:
+    """Rotate each (batch, heads, length, head_dim) tensor into a new one."""
+    dtype = torch.promote_types(tensors[0].dtype, torch.float32) if interleaved else tensors[0].dtype
+    cos, sin = (table[:, None] for table in angles.cos_sin(dtype))
+    if inverse:
+        sin = -sin
+    if interleaved:
+        phase = torch.complex(cos, sin)
+        return tuple(_turn_adjacent(x, phase, dtype) for x in tensors)
+    cos, sin = torch.cat((cos, cos), -1), torch.cat((-sin, sin), -1)
+    return tuple(_turn_halves(x, cos, sin) for x in tensors)
+
+
+def _turn_halves(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
+    width = cos.shape[-1]
+    # Heads and tokens keep their order in memory, which makes the swap a few plain copies.
+    axes = (1, 2) if x.stride(1) < x.stride(2) else (1, 1)
+    first, second, rest = x.transpose(*axes).tensor_split((width // 2, width), -1)
+    out = torch.cat((second, first, rest) if rest.shape[-1] else (second, first), -1).transpose(*axes)
+    out[..., :width].mul_(signed_sin).addcmul_(x[..., :width], cos)
+    return out
+
+
+def _turn_adjacent(x: Tensor, phase: Tensor, real: torch.dtype) -> Tensor:
+    """One complex product."""
+    width, out = 2 * phase.shape[-1], torch.empty_like(x)
+    out[..., width:] = x[..., width:]
+    x, turned = x[..., :width], out[..., :width]
+    if x.dtype == real and _pairs_aligned(x) and _pairs_aligned(turned):
+        torch.mul(x.view(phase.dtype), phase, out=turned.view(phase.dtype))
+        return out
+    # Widen a few tokens at a time, so that on a CPU the wide copies never leave the cache.
+    step = max(1, CACHED_ELEMENTS * x.shape[2] // max(1, x.numel()) if x.is_cpu else x.shape[2])
+    for source, target, part in zip(x.split(step, 2), turned.split(step, 2), phase.split(step, 2), strict=True):
+        batch, heads, tokens, _ = source.shape
+        wide = phase.new_empty(batch, tokens, heads, width // 2).transpose(1, 2)
+        wide.view(real).copy_(source)
+        target.copy_(wide.mul_(part).view(real))
+    return out
+
+
+def _pairs_aligned(x: Tensor) -> bool:
+    """Whether adjacent dimensions can be viewed as complex numbers."""
+    return x.stride(-1) == 1 and not any(step % 2 for step in (*x.stride()[:-1], x.storage_offset()))

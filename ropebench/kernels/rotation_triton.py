@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ropebench.kernels.angles import Angles
+from ropebench.kernels.rotation import Angles
 
 PAIRS_PER_PROGRAM = 512
 HEADS_PER_PROGRAM = 4

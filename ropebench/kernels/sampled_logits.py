@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ropebench.kernels.problem import Problem
+from ropebench.kernels.inputs import AttentionInputs
 
 LOGITS_PER_CHUNK = 1 << 22
 
 
-def sampled_logits(problem: Problem, positions: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+def sampled_logits(problem: AttentionInputs, positions: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """For a few of the queries at `positions` at a time: their logits (heads, queries, keys), and each key's distance.
 
     A key that a query cannot see has the logit minus infinity. The batch is one row, with no padding.

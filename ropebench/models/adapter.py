@@ -18,12 +18,10 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ropebench.errors import UsageError
 from ropebench.kernels.attention import attention
-from ropebench.kernels.cache import KVCache
-from ropebench.kernels.pieces import piecewise
-from ropebench.kernels.placement import Placement
-from ropebench.kernels.recomputation import recomputed
+from ropebench.kernels.inputs import KVCache, Placement
 from ropebench.kernels.rotation import LAYOUTS
-from ropebench.models.configs import FULL, SLIDING, Resolved
+from ropebench.models.chunking import activation_checkpoint, chunked
+from ropebench.models.configs import FULL, SLIDING, HFConfig
 from ropebench.rope.encoding import Encoding
 
 IMPLEMENTATION = "ropebench"
@@ -58,7 +56,7 @@ def _recomputing(forward: Callable[..., Any], *args: Any, **options: Any) -> Any
     if not torch.is_grad_enabled():
         return forward(*args, **options)
     # The backward pass runs the layer again, after the call that set the handler has ended.
-    return recomputed(partial(_handled, _handler.get(), forward), *args, **options)
+    return activation_checkpoint(partial(_handled, _handler.get(), forward), *args, **options)
 
 
 def _note_token_wise(found: list[nn.Module], module: nn.Module, args: Any, options: Any, result: Any) -> None:
@@ -78,7 +76,7 @@ class _Passthrough(nn.Module):
 
 
 class Adapter:
-    def __init__(self, model: Any, resolved: Resolved, tokens: Tensor, source: str) -> None:
+    def __init__(self, model: Any, resolved: HFConfig, tokens: Tensor, source: str) -> None:
         """Take over a model, and refuse it unless its own logits on `tokens` (1, length) are reproduced."""
         self.model, self.resolved = model, resolved
         self.layer_types = getattr(resolved.text, "layer_types", None) or [None] * resolved.text.num_hidden_layers
@@ -102,7 +100,7 @@ class Adapter:
         expected = self.model(tokens, use_cache=False).logits.float()
         for hook in hooks:
             hook.remove()
-        for modules, wrapper in ((token_wise, piecewise), (layers, _recomputing)):
+        for modules, wrapper in ((token_wise, chunked), (layers, _recomputing)):
             for module in modules:
                 module.forward = partial(wrapper, module.forward)
         rotaries = [module for name, module in self.model.get_decoder().named_modules() if "rotary_emb" in name]

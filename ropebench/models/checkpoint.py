@@ -13,8 +13,8 @@ from ropebench.files import read_json, write_atomically, write_json
 from ropebench.models.configs import CONFIG, OWN_MODEL_TYPE
 from ropebench.models.positions import Position
 from ropebench.models.small import NORM_EPSILON, Shape, Transformer
+from ropebench.rope.config import RopeConfig
 from ropebench.rope.geometry import Geometry
-from ropebench.rope.published import Published
 
 FORMAT = 1
 WEIGHTS, TOKENIZER = "model.safetensors", "tokenizer.json"
@@ -36,7 +36,7 @@ LAYERS = {
 @dataclass(frozen=True)
 class Checkpoint:
     network: Transformer
-    rope: Published
+    rope: RopeConfig
     """The scaling that it was last trained under, if any."""
     tokenizer: Tokenizer
 
@@ -78,7 +78,7 @@ def load(folder: Path) -> Checkpoint:
         shape = Shape(**{field.name: config[field.name] for field in fields(Shape)})
         parameters, claimed = config["rope_parameters"], config["max_position_embeddings"]
         trained = parameters.get("original_max_position_embeddings") or claimed
-        rope = Published(parameters, shape.head_dim, trained, claimed)
+        rope = RopeConfig(parameters, shape.head_dim, trained, claimed)
         rope.encoding(claimed)
         own = config.get("position") or asdict(Position()) | asdict(rope.geometry)
         geometry = Geometry(**{field.name: own[field.name] for field in fields(Geometry)})

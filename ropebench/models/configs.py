@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ropebench.errors import UsageError
-from ropebench.extras import require
+from ropebench.errors import UsageError, require
 from ropebench.files import read_json
-from ropebench.rope.published import Published
+from ropebench.rope.config import RopeConfig
 
 BUNDLED_NAME = "bundled"
 BUNDLED = Path(__file__).parent / "bundled"
@@ -59,21 +58,21 @@ def read_config(source: str | Path) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class Resolved:
+class HFConfig:
     config: Any
     """Transformers' object for the whole model."""
     written: dict[str, Any]
     """The language model's part of the config, as it is written."""
     known: bool
     """False if Transformers does not know the model, and its config was read as a Llama's."""
-    layers: list[Published]
+    layers: list[RopeConfig]
 
     @property
     def text(self) -> Any:
         return self.config.get_text_config()
 
     @property
-    def swept(self) -> Published:
+    def swept(self) -> RopeConfig:
         """The table that a method replaces: that of the layers which see the whole input."""
         return next((layer for layer in self.layers if layer.layer_type == FULL), self.layers[0])
 
@@ -85,7 +84,7 @@ def written_blocks(written: dict[str, Any]) -> Iterator[dict[str, Any]]:
             yield from [inner for inner in block.values() if isinstance(inner, dict)] or [block]
 
 
-def resolve(raw: dict[str, Any], source: str | Path) -> Resolved:
+def resolve(raw: dict[str, Any], source: str | Path) -> HFConfig:
     if raw.get("model_type") == OWN_MODEL_TYPE:
         raise UsageError(f"{source} was trained without plain RoPE, so no engine reads its config. Sweep it instead.")
     transformers = require("transformers", "Reading this model")
@@ -114,7 +113,7 @@ def resolve(raw: dict[str, Any], source: str | Path) -> Resolved:
         raise UsageError(f"The config of {source} is not valid: {' '.join(str(error).split())}") from error
     if not layers or getattr(text, "alibi", False):
         raise no_rope
-    return Resolved(config, written, known, sorted(layers, key=lambda layer: layer.layer_type or ""))
+    return HFConfig(config, written, known, sorted(layers, key=lambda layer: layer.layer_type or ""))
 
 
 def _respelt(config: dict[str, Any]) -> dict[str, Any]:
@@ -125,7 +124,7 @@ def _respelt(config: dict[str, Any]) -> dict[str, Any]:
     return result
 
 
-def _layer(text: Any, parameters: dict[str, Any], layer_type: str | None) -> Published:
+def _layer(text: Any, parameters: dict[str, Any], layer_type: str | None) -> RopeConfig:
     parameters = parameters | {"rope_type": SYNONYMS.get(parameters["rope_type"], parameters["rope_type"])}
     sized = text.per_layer_config[layer_type] if layer_type and getattr(text, "is_heterogeneous", False) else text
     size = getattr(sized, "head_dim", None) or sized.hidden_size // sized.num_attention_heads
@@ -135,7 +134,7 @@ def _layer(text: Any, parameters: dict[str, Any], layer_type: str | None) -> Pub
     trained = parameters.get("original_max_position_embeddings") or getattr(
         text, "original_max_position_embeddings", None
     )
-    return Published(parameters, size, trained or claimed, claimed, layer_type)
+    return RopeConfig(parameters, size, trained or claimed, claimed, layer_type)
 
 
 @contextmanager

@@ -6,8 +6,8 @@ from typing import Any
 
 from ropebench.models import configs
 from ropebench.options import format_number, parse_length
+from ropebench.rope.config import METHOD_NAMES, RopeConfig
 from ropebench.rope.decay import critical_dimension
-from ropebench.rope.published import METHOD_NAMES, Published
 
 COMMON_KEYS = {"type", "rope_type", "rope_theta", "partial_rotary_factor", "original_max_position_embeddings"}
 COMMON_KEYS |= {"llama_4_scaling_beta", "mrope_section", "mrope_interleaved", "max_position_embeddings"}
@@ -27,7 +27,7 @@ def explain(source: str | Path, length: str | int | None = None) -> list[dict[st
     return [_describe(resolved, layer, at or layer.claimed_length) for layer in resolved.layers]
 
 
-def _describe(resolved: configs.Resolved, layer: Published, length: int) -> dict[str, Any]:
+def _describe(resolved: configs.HFConfig, layer: RopeConfig, length: int) -> dict[str, Any]:
     encoding = layer.encoding(length)
     turning = sum(frequency > 0 for frequency in encoding.frequencies)
     return {
@@ -47,7 +47,7 @@ def _describe(resolved: configs.Resolved, layer: Published, length: int) -> dict
     }
 
 
-def _warnings(resolved: configs.Resolved, layer: Published, length: int) -> Iterator[str]:
+def _warnings(resolved: configs.HFConfig, layer: RopeConfig, length: int) -> Iterator[str]:
     written, parameters, kind = resolved.written, layer.parameters, layer.kind
     trained, claimed, reach = layer.trained_length, layer.claimed_length, round(layer.trained_length * layer.factor)
     if not resolved.known:

@@ -6,8 +6,7 @@ from pathlib import Path
 import torch
 
 from ropebench.errors import UsageError
-from ropebench.kernels.cache import KVCache
-from ropebench.kernels.placement import Placement
+from ropebench.kernels.inputs import KVCache, Placement
 from ropebench.models import hardware
 from ropebench.models.loading import load_model
 from ropebench.models.model import Model
@@ -50,7 +49,7 @@ def generate(
     # A row's neighbours must not change its encoding, so only rows with equal ones share a batch.
     batches: dict[Encoding, list[int]] = {}
     for index, row in enumerate(rows):
-        if status := setting.obstacle(loaded, len(row) + count):
+        if status := setting.unsupported_reason(loaded, len(row) + count):
             raise UsageError(f"{loaded.name} cannot run {setting.label} on {len(row) + count} tokens: {status}.")
         batches.setdefault(setting.encoding(loaded, len(row) + count), []).append(index)
     texts = {}

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from ropebench import __version__
+from ropebench.distributed import world
 from ropebench.errors import UsageError, choose
 from ropebench.kernels import dispatch
-from ropebench.ranks import world
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 

@@ -12,8 +12,8 @@ from ropebench.files import read_json
 from ropebench.models import checkpoint, configs, pretrained
 from ropebench.models.model import Model, fingerprint
 from ropebench.options import parse_length
-from ropebench.terminal import say
-from ropebench.training_records import TRAINING
+from ropebench.results.training import TRAINING
+from ropebench.terminal import log
 
 
 def find_models(sources: str | Path | Sequence[str | Path] | None) -> list[str | Path]:
@@ -24,7 +24,7 @@ def find_models(sources: str | Path | Sequence[str | Path] | None) -> list[str |
         if folder and folder.is_dir() and not any((folder / name).exists() for name in (configs.CONFIG, TRAINING)):
             inside = sorted(config.parent for config in folder.glob(f"*/{configs.CONFIG}"))
             for unfinished in sorted({record.parent for record in folder.glob(f"*/{TRAINING}")} - set(inside)):
-                say(f"Skipped: {unfinished} did not finish training.")
+                log(f"Skipped: {unfinished} did not finish training.")
             found += inside or [source]
         else:
             found.append(source)

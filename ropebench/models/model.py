@@ -16,15 +16,13 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from ropebench.files import digest
-from ropebench.kernels import pieces
-from ropebench.kernels.cache import KVCache
-from ropebench.kernels.placement import Placement
-from ropebench.models import hardware
+from ropebench.kernels.inputs import KVCache, Placement
+from ropebench.models import chunking, hardware
 from ropebench.models.positions import Positions
 from ropebench.options import format_length, format_number
+from ropebench.rope.config import METHOD_NAMES, RopeConfig
 from ropebench.rope.encoding import Encoding
 from ropebench.rope.geometry import Geometry
-from ropebench.rope.published import METHOD_NAMES, Published
 
 LOGITS_PER_CHUNK = 1 << 24
 LEAD_IN = 8
@@ -48,7 +46,7 @@ class Model:
     """As the user gave it."""
     network: Network
     geometry: Geometry
-    published: Published
+    published: RopeConfig
     """What the model ships with, and a method replaces."""
     tokenizer: Tokenizer
     config: dict[str, Any]
@@ -117,7 +115,7 @@ class Model:
         first = int(scored.min())
         states = self.network(ids[None, :-1], len(tokens) - first, placement, kernel, ())[0]
         states = states[(positions - first).to(states.device)]
-        rows = pieces.size(LOGITS_PER_CHUNK // self.config["vocab_size"])
+        rows = chunking.size(LOGITS_PER_CHUNK // self.config["vocab_size"])
         losses, hits = [], []
         for chunk, targets in zip(states.split(rows), ids[positions].split(rows), strict=True):
             logits = self.network.logits(chunk).to(self.device, torch.promote_types(self.dtype, torch.float32))

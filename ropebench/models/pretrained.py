@@ -7,8 +7,7 @@ import torch
 from tokenizers import Tokenizer
 from torch import nn
 
-from ropebench.errors import UsageError
-from ropebench.extras import require
+from ropebench.errors import UsageError, require
 from ropebench.kernels.matmul import Linear
 from ropebench.models import configs, memory
 from ropebench.models.model import Model, fingerprint

@@ -8,11 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ropebench.kernels.attention import attention
-from ropebench.kernels.cache import KVCache
+from ropebench.kernels.inputs import KVCache, Placement
 from ropebench.kernels.matmul import Linear, linear
-from ropebench.kernels.pieces import piecewise
-from ropebench.kernels.placement import Placement
-from ropebench.kernels.recomputation import recomputed
+from ropebench.models.chunking import activation_checkpoint, chunked
 from ropebench.models.positions import Position, Positions
 from ropebench.rope.geometry import Geometry
 
@@ -68,7 +66,7 @@ class Layer(nn.Module):
 
     def forward(self, x: Tensor, last: int, placement: Placement, kernel: str, cache: KVCache | None) -> Tensor:
         x = x[:, -last:] + self.self_attn(self.input_layernorm(x), last, placement, kernel, cache)
-        return piecewise(lambda piece: piece + self.mlp(self.post_attention_layernorm(piece)), x)
+        return chunked(lambda piece: piece + self.mlp(self.post_attention_layernorm(piece)), x)
 
 
 class Transformer(nn.Module):
@@ -87,11 +85,11 @@ class Transformer(nn.Module):
         """Final states (batch, last, width) of the `last` tokens of (batch, length). The top layer skips the rest."""
         past = caches[0].length if caches else 0
         x = self.positions(self.embed_tokens(tokens), placement.positions[:, past : past + tokens.shape[1]])
-        searching = placement.sharpness is not None
+        searching = placement.logit_scale is not None
         for index, layer in enumerate(self.layers):
             wanted = last if layer is self.layers[-1] else x.shape[1]
             inputs = x, wanted, placement, kernel, caches[index] if caches else None
-            x = recomputed(layer, *inputs) if searching else layer(*inputs)
+            x = activation_checkpoint(layer, *inputs) if searching else layer(*inputs)
         return self.norm(x)
 
     def logits(self, states: Tensor) -> Tensor:

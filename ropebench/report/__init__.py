@@ -1,1 +1,1 @@
-"""Tables, verdicts, plots and exports, made from run folders alone. No torch."""
+"""Plots and the HTML report, made from run folders alone. Nothing here imports torch."""

@@ -9,11 +9,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ropebench.options import format_number
-from ropebench.report import comparison, style, sweep_plots
-from ropebench.report.comparison import Pool
-from ropebench.report.grid import Grid, method_index
+from ropebench.report import style, sweep_plots
+from ropebench.results import comparison
+from ropebench.results.comparison import Pool
+from ropebench.results.model_results import ModelResults, method_index
+from ropebench.results.records import CROP, PUBLISHED
 from ropebench.rope.geometry import Floats
-from ropebench.runs import CROP, PUBLISHED
 
 MAX_POOLS = 24
 MAX_COLUMNS = 4
@@ -31,7 +32,7 @@ def _line(axes: Axes, pool: Pool, metric: str, setting: str, look: dict[str, Any
 
 
 def _panels(
-    grids: list[Grid], titles: list[str], title: str, labels: list[str]
+    grids: list[ModelResults], titles: list[str], title: str, labels: list[str]
 ) -> tuple[Figure, dict[str, list[Axes]]]:
     """A row for each metric, and a column for each title."""
     metrics = comparison.compared_metrics(grids)[:3]
@@ -66,7 +67,7 @@ def _looks(drawn: list[Pool]) -> list[dict[str, Any]]:
     return looks
 
 
-def by_model(grids: list[Grid]) -> Figure | None:
+def by_model(grids: list[ModelResults]) -> Figure | None:
     """Every model as it was trained, and under each method that several were swept with."""
     every = comparison.pools(grids)
     recipes = {pool.training.get("recipe_id") for pool in every} - {None}
@@ -85,7 +86,7 @@ def by_model(grids: list[Grid]) -> Figure | None:
     return _finish(figure, rows, drawn)
 
 
-def by_trained_base(grids: list[Grid]) -> Figure | None:
+def by_trained_base(grids: list[ModelResults]) -> Figure | None:
     plain = (p for p in comparison.pools(grids) if p.training.get("position") == "rope" and "tuned" not in p.training)
     by_base = {pool.training["base"]: pool for pool in sorted(plain, key=lambda pool: pool.training["base"])}
     metrics = comparison.compared_metrics(grids)
@@ -101,7 +102,7 @@ def by_trained_base(grids: list[Grid]) -> Figure | None:
     return figure
 
 
-def fine_tuning(grids: list[Grid]) -> Figure | None:
+def fine_tuning(grids: list[ModelResults]) -> Figure | None:
     """Each fine-tuned model beside the one that it came from, under the same scaling."""
     every = comparison.pools(grids)
     parents = {pool.training.get("recipe_id"): pool for pool in every}

@@ -9,12 +9,12 @@ from matplotlib.figure import Figure
 
 from ropebench.options import format_length
 from ropebench.report import style
-from ropebench.report.grid import Grid
 from ropebench.report.sweep_plots import drawn_settings
+from ropebench.results.model_results import ModelResults
+from ropebench.results.records import CROP
 from ropebench.rope import decay
 from ropebench.rope.encoding import Encoding
 from ropebench.rope.geometry import Floats, Geometry
-from ropebench.runs import CROP
 
 BINS, POINTS_PER_BIN = 30, 128
 
@@ -58,7 +58,7 @@ def draw_wavelengths(axes: Axes, drawn: Drawn, geometry: Geometry) -> None:
     axes.minorticks_off()
 
 
-def _start(grid: Grid, title: str) -> tuple[Figure, Drawn]:
+def _start(grid: ModelResults, title: str) -> tuple[Figure, Drawn]:
     cells = ((grid.settings[label].get(grid.lengths[-1]), look) for label, look in drawn_settings(grid).items())
     drawn = [(Encoding.from_dict(cell.encoding), look) for cell, look in cells if cell and cell.setting != CROP]
     figure = Figure((9.2, 3.4))
@@ -67,7 +67,7 @@ def _start(grid: Grid, title: str) -> tuple[Figure, Drawn]:
     return figure, [(encoding, look) for encoding, look in drawn if any(encoding.frequencies)]
 
 
-def decay_curves(grid: Grid) -> Figure | None:
+def decay_curves(grid: ModelResults) -> Figure | None:
     figure, drawn = _start(grid, "scores against distance")
     bound, score = figure.axes
     draw_against_distance(bound, drawn, grid.geometry, grid.lengths[-1], decay.roformer_bound, "RoFormer's bound")
@@ -79,7 +79,7 @@ def decay_curves(grid: Grid) -> Figure | None:
     return figure if drawn else None
 
 
-def spectrum(grid: Grid) -> Figure | None:
+def spectrum(grid: ModelResults) -> Figure | None:
     figure, drawn = _start(grid, "frequency spectrum")
     wavelength, slowdown = figure.axes
     geometry = grid.geometry

@@ -8,11 +8,12 @@ from pathlib import Path
 import pandas as pd
 
 from ropebench.options import format_length, format_number
-from ropebench.report import recommendation, summary
-from ropebench.report.grid import Grid
-from ropebench.report.tables import Block, Code, Section, rows
-from ropebench.report.verdict import Verdict
-from ropebench.runs import RECOMMEND, Run
+from ropebench.report import recommendation
+from ropebench.results import summary
+from ropebench.results.model_results import ModelResults
+from ropebench.results.records import RECOMMEND, Run
+from ropebench.results.verdict import Verdict
+from ropebench.tables import Block, Code, Section, rows
 from ropebench.terminal import printable
 
 MAX_EXPORTED_MODELS, MAX_EXPORTED_LENGTHS = 4, 4
@@ -36,7 +37,7 @@ summary { cursor: pointer; }
 """
 
 
-def page(run: Run, grids: list[Grid], figures: Iterable[Path]) -> str:
+def page(run: Run, grids: list[ModelResults], figures: Iterable[Path]) -> str:
     tables, verdicts = summary.tables(run, grids), summary.verdicts(run, grids)
     if (run.folder / RECOMMEND).exists():
         verdicts = recommendation.read_recommendation(run, _without_paths).sections + verdicts
@@ -80,12 +81,12 @@ def _cell(text: str) -> str:
     return ('<td class="long">' if len(text) > MAX_UNWRAPPED else "<td>") + f"{escape(text)}</td>"
 
 
-def _without_paths(grid: Grid) -> dict[str, object]:
+def _without_paths(grid: ModelResults) -> dict[str, object]:
     """The page is for sharing, so it names a model and not the place where it lies."""
     return grid.entry | {"source": grid.model if grid.entry["source"] == grid.model != "bundled" else "MODEL_DIR"}
 
 
-def _exports(grid: Grid) -> Section | None:
+def _exports(grid: ModelResults) -> Section | None:
     verdict, blocks = Verdict(grid), list[Block]()
     beyond = [length for length in grid.lengths if length > grid.geometry.trained_length]
     for length in beyond[-MAX_EXPORTED_LENGTHS:]:
@@ -113,7 +114,7 @@ def _protocol(run: Run) -> Section:
     )
 
 
-def _provenance(run: Run, grids: list[Grid]) -> Section:
+def _provenance(run: Run, grids: list[ModelResults]) -> Section:
     settings = run.header["settings"]
     models = [
         {

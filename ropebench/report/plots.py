@@ -6,25 +6,18 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from ropebench import tables
 from ropebench.errors import UsageError
 from ropebench.files import digest, slug, write_atomically
-from ropebench.report import (
-    comparison_plots,
-    encoding_plots,
-    kernel_report,
-    page,
-    search_report,
-    style,
-    summary,
-    sweep_plots,
-    tables,
-)
-from ropebench.report.grid import Grid, grids
-from ropebench.report.metrics import own_metrics
-from ropebench.runs import RUN, SEARCH, load_run
-from ropebench.training_records import CURVE, describe_training
+from ropebench.kernel_bench import report
+from ropebench.report import comparison_plots, encoding_plots, page, search_report, style, sweep_plots
+from ropebench.results import summary
+from ropebench.results.model_results import ModelResults, grids
+from ropebench.results.records import RUN, SEARCH, load_run
+from ropebench.results.statistics import own_metrics
+from ropebench.results.training import CURVE, describe_training
 
-PLOTS: dict[str, Callable[[Grid], Figure | None]] = {
+PLOTS: dict[str, Callable[[ModelResults], Figure | None]] = {
     "overview": lambda grid: sweep_plots.against_length(
         grid, "perplexity", "retrieval", "passkey", *own_metrics(grid.tasks, ("accuracy",))
     ),
@@ -35,7 +28,7 @@ PLOTS: dict[str, Callable[[Grid], Figure | None]] = {
     "decay": encoding_plots.decay_curves,
     "spectrum": encoding_plots.spectrum,
 }
-COMPARISONS: dict[str, Callable[[list[Grid]], Figure | None]] = {
+COMPARISONS: dict[str, Callable[[list[ModelResults]], Figure | None]] = {
     "models": comparison_plots.by_model,
     "trained-bases": comparison_plots.by_trained_base,
     "fine-tuning": comparison_plots.fine_tuning,
@@ -52,7 +45,7 @@ def plot(folder: str | Path, *, model: str | None = None) -> list[Path]:
     """
     root = Path(folder)
     jobs = [partial(_draw_sweep, path.parent, model) for path in sorted(root.rglob(RUN))]
-    jobs += [partial(kernel_report.draw, path.parent) for path in sorted(root.rglob(kernel_report.FACTS))]
+    jobs += [partial(report.draw, path.parent) for path in sorted(root.rglob(report.FACTS))]
     if not jobs:
         return _draw_training(root)
     written, problems = [], []
@@ -74,7 +67,7 @@ def _draw_training(root: Path) -> list[Path]:
     raise UsageError(f"There is no run in or below {root}. Make one with `ropebench sweep`.")
 
 
-def _figures(folder: Path, found: list[Grid], model: str | None) -> Iterator[tuple[str, Figure | None]]:
+def _figures(folder: Path, found: list[ModelResults], model: str | None) -> Iterator[tuple[str, Figure | None]]:
     if model is not None and all(grid.model != model for grid in found):
         raise UsageError(f"{folder} has no model {model}, only: {', '.join(grid.model for grid in found)}.")
     if (folder / SEARCH).exists():

@@ -7,15 +7,15 @@ from pathlib import Path
 
 import pandas as pd
 
+from ropebench.engines.formats import ENGINES, Entry, written
 from ropebench.errors import UsageError
 from ropebench.files import read_json
 from ropebench.options import format_length
-from ropebench.report.engines import ENGINES, Entry, written
-from ropebench.report.formats import format_estimate
-from ropebench.report.grid import Grid, grids
-from ropebench.report.tables import Block, Code, Section
-from ropebench.report.verdict import Verdict
-from ropebench.runs import CROP, RECOMMEND, Cell, Run
+from ropebench.results.model_results import ModelResults, grids
+from ropebench.results.records import CROP, RECOMMEND, Cell, Run
+from ropebench.results.statistics import format_estimate
+from ropebench.results.verdict import Verdict
+from ropebench.tables import Block, Code, Section
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def line_blocks(verdict: Verdict, engine: str, cell: Cell, line: str) -> list[Bl
     return [f"For {engine} at {format_length(cell.length)}, {cell.setting}{failing}:", Code(line)]
 
 
-def read_recommendation(run: Run, entry: Callable[[Grid], Entry] = attrgetter("entry")) -> Recommendation:
+def read_recommendation(run: Run, entry: Callable[[ModelResults], Entry] = attrgetter("entry")) -> Recommendation:
     """`entry` gives the description of the model that the lines to paste are written for."""
     asked = read_json(run.folder / RECOMMEND)
     grid = next((grid for grid in grids(run) if grid.model == asked.get("model")), None)

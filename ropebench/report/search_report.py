@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from ropebench.options import format_length
 from ropebench.report import style
-from ropebench.runs import read_search
+from ropebench.results.records import read_search
 
 Trail = list[dict[str, Any]]
 

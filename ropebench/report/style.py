@@ -15,7 +15,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormat
 
 from ropebench.files import write_atomically
 from ropebench.options import format_length
-from ropebench.report.grid import method_index
+from ropebench.results.model_results import method_index
 from ropebench.terminal import printable
 
 # Okabe and Ito's palette, then Paul Tol's muted one. Markers tell series apart where colour cannot.

@@ -11,13 +11,11 @@ from matplotlib.figure import Figure
 
 from ropebench.options import format_length, format_number
 from ropebench.report import style
-from ropebench.report.formats import format_value
-from ropebench.report.grid import Grid
-from ropebench.report.metrics import METRICS
-from ropebench.report.statistics import Estimate
-from ropebench.report.verdict import Verdict
+from ropebench.results.model_results import ModelResults
+from ropebench.results.records import CROP, PUBLISHED, Cell
+from ropebench.results.statistics import METRICS, Estimate, format_value
+from ropebench.results.verdict import Verdict
 from ropebench.rope.geometry import Floats
-from ropebench.runs import CROP, PUBLISHED, Cell
 
 MAX_SETTINGS = 18
 MAX_LABELLED_CELLS = 10
@@ -26,7 +24,7 @@ AXIS_LABELS = {"perplexity": "perplexity (lower is better)", "retrieval": "retri
 AXIS_LABELS["context_gain"] = "context gain (nats per token, paired)"
 
 
-def drawn_settings(grid: Grid) -> dict[str, dict[str, Any]]:
+def drawn_settings(grid: ModelResults) -> dict[str, dict[str, Any]]:
     """The settings to draw, each with its look. Of too many: the controls, and the best at the longest length."""
     labels = list(grid.settings)
     if len(labels) > MAX_SETTINGS:
@@ -43,7 +41,7 @@ def as_table(found: Iterable[Estimate | str]) -> Floats:
     return np.minimum(table.T, MAX_PERPLEXITY)
 
 
-def _estimates(grid: Grid, metric: str, cells: list[Cell | None]) -> Floats:
+def _estimates(grid: ModelResults, metric: str, cells: list[Cell | None]) -> Floats:
     return as_table(grid.estimate(metric, cell) if cell else "" for cell in cells)
 
 
@@ -61,7 +59,7 @@ def dress(axes: Axes, metric: str, lengths: Iterable[int], trained: int) -> None
         axes.set_ylim(-0.03, 1.03)
 
 
-def against_length(grid: Grid, *metrics: str) -> Figure | None:
+def against_length(grid: ModelResults, *metrics: str) -> Figure | None:
     present = [metric for metric in metrics if grid.has(metric)]
     if not present:
         return None
@@ -102,7 +100,7 @@ def heat_maps(panels: list[Axes], tables: list[Floats], lengths: list[int], rows
         style.log_axis(bar.ax)
 
 
-def by_depth(grid: Grid) -> Figure | None:
+def by_depth(grid: ModelResults) -> Figure | None:
     if not grid.has("retrieval"):
         return None
     labels = list(drawn_settings(grid))
@@ -123,7 +121,7 @@ def by_depth(grid: Grid) -> Figure | None:
     return figure
 
 
-def by_base(grid: Grid) -> Figure | None:
+def by_base(grid: ModelResults) -> Figure | None:
     families: dict[str, dict[tuple[float, int], Cell]] = {}
     for cell in grid.cells:
         families.setdefault(cell.setting.partition(" base=")[0], {})[cell.base, cell.length] = cell

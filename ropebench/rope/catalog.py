@@ -61,14 +61,14 @@ def _parse_value(field: Field[Any], text: str, option: str) -> Any:
     return number
 
 
-def spell_value(value: object) -> str:
+def format_option(value: object) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     return format_number(value) if isinstance(value, float) else str(value)
 
 
-def spell_method(method: Method) -> str:
+def format_method(method: Method) -> str:
     """The one spelling of a method: its name, and the options that differ from their defaults."""
     name = next(name for name, kind in METHODS.items() if kind is type(method))
     changed = (field.name for field in fields(method) if getattr(method, field.name) != field.default)
-    return ":".join([name, *(f"{key}={spell_value(getattr(method, key))}" for key in changed)])
+    return ":".join([name, *(f"{key}={format_option(getattr(method, key))}" for key in changed)])

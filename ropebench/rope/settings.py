@@ -5,13 +5,13 @@ from typing import Protocol
 
 from ropebench.errors import UsageError
 from ropebench.options import Listed, format_number, parse_base, parse_factor, split
-from ropebench.rope.catalog import parse_method, spell_method
+from ropebench.results.records import NO_POSITIONS, NOT_APPLICABLE
+from ropebench.rope.catalog import format_method, parse_method
+from ropebench.rope.config import RopeConfig
 from ropebench.rope.encoding import Encoding
 from ropebench.rope.geometry import Geometry
 from ropebench.rope.method import Method
-from ropebench.rope.published import Published
 from ropebench.rope.scaling import Crop, Unscaled
-from ropebench.runs import NO_POSITIONS, NOT_APPLICABLE
 
 
 class Model(Protocol):
@@ -20,7 +20,7 @@ class Model(Protocol):
     @property
     def geometry(self) -> Geometry: ...
     @property
-    def published(self) -> Published: ...
+    def published(self) -> RopeConfig: ...
     @property
     def rotates(self) -> bool: ...
     @property
@@ -39,7 +39,7 @@ class Setting:
     @property
     def label(self) -> str:
         parts = (
-            spell_method(self.method),
+            format_method(self.method),
             self.method.source_hash() and f"#{self.method.source_hash()[:6]}",
             self.factor and f"x{format_number(self.factor)}",
             self.base and f"base={format_number(self.base)}",
@@ -49,7 +49,7 @@ class Setting:
     def rebased(self, geometry: Geometry) -> Geometry:
         return replace(geometry, base=self.base) if self.base else geometry
 
-    def obstacle(self, model: Model, length: int) -> str | None:
+    def unsupported_reason(self, model: Model, length: int) -> str | None:
         """The status of a cell in which this model cannot run this setting, or None if it can."""
         if not model.rotates and (self.base or not isinstance(self.method, Unscaled)):
             return NOT_APPLICABLE

@@ -3,6 +3,7 @@
 import math
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors.torch
@@ -12,18 +13,52 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ropebench.distributed import on_rank_zero, world
 from ropebench.errors import UsageError
 from ropebench.files import write_atomically
+from ropebench.kernels.inputs import Placement
 from ropebench.kernels.matmul import has_fast_matmul
-from ropebench.kernels.placement import Placement
 from ropebench.models import hardware
 from ropebench.models.small import Transformer
-from ropebench.ranks import from_leader, world
 from ropebench.rope.encoding import Encoding
-from ropebench.terminal import progress, say
+from ropebench.terminal import log, progress
 from ropebench.training.batches import IGNORED, Tokens, make_batch
-from ropebench.training.loss import summed_loss
 from ropebench.training.recipe import Recipe
+
+# A CPU's piece of logits stays in its cache.
+CPU_ROWS, GPU_ROWS = 256, 32768
+
+
+def summed_loss(states: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    """The total cross-entropy of `states` (tokens, width) times `weight` (vocabulary, width), but for IGNORED ones."""
+    return _SummedLoss.apply(states, weight, targets)
+
+
+class _SummedLoss(torch.autograd.Function):
+    """The gradient of the logits is the softmax less one at the target, so each piece yields it at once."""
+
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+        rows = CPU_ROWS if states.is_cpu else GPU_ROWS
+        counted, targets = (targets != IGNORED)[:, None], targets.clamp(min=0)[:, None]
+        losses, state_grads, weight_grad = [], [], torch.zeros_like(weight)
+        kind = states.device.type
+        narrow = weight.to(torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype)
+        for x, target, counts in zip(
+            *(t.split(rows) for t in (states.to(narrow.dtype), targets, counted)), strict=True
+        ):
+            log_probabilities = torch.log_softmax(x @ narrow.T, -1, dtype=weight.dtype)
+            losses.append(-log_probabilities.gather(1, target) * counts)
+            grad = log_probabilities.exp_().scatter_(1, target, -1, reduce="add").to(narrow.dtype)
+            state_grads.append(grad @ narrow * counts)
+            weight_grad += grad.T @ (x * counts)
+        ctx.save_for_backward(torch.cat(state_grads).to(states.dtype), weight_grad)
+        return torch.cat(losses).sum()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *(saved * grad for saved in ctx.saved_tensors), None
+
 
 SECONDS_BETWEEN_SNAPSHOTS = 30
 # A loss this many times that of a uniform guess is divergence, as is one that is not finite.
@@ -86,9 +121,9 @@ class Trainer:
         # A frequency's gradient grows with the length, and would decide how far every weight's is clipped.
         self.clipped = [value for name, value in network.named_parameters() if name not in FREQUENCIES]
         self.curve: list[list[float]] = []
-        if tensors := from_leader(self._read_snapshot):
+        if tensors := on_rank_zero(self._read_snapshot):
             self._restore(tensors)
-            say(f"Resuming after step {len(self.curve)} of {recipe.steps}.")
+            log(f"Resuming after step {len(self.curve)} of {recipe.steps}.")
         self.loss: nn.Module = _Loss(network, table, recipe.stages[-1].length, kernel)
         if world.size > 1:
             self.loss = DistributedDataParallel(self.loss, process_group=hardware.gradient_group(self.device))
@@ -113,7 +148,7 @@ class Trainer:
                     raise Diverged(step + 1, loss, good_step)
                 if loss < guess:
                     good_step, good = step, nn.utils.parameters_to_vector(parameters).detach()
-                    if time.monotonic() - saved >= SECONDS_BETWEEN_SNAPSHOTS and world.leads:
+                    if time.monotonic() - saved >= SECONDS_BETWEEN_SNAPSHOTS and world.is_rank_zero:
                         self._save()
                         saved = time.monotonic()
                 self.update(step)

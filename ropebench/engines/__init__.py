@@ -1,0 +1,1 @@
+"""A measured setting in the words of a serving engine."""

@@ -1,0 +1,104 @@
+"""`ropebench export`: a measured setting, in the words of an engine."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ropebench.engines.formats import ENGINES, written
+from ropebench.errors import UsageError, choose
+from ropebench.options import format_length, parse_length
+from ropebench.results.model_results import ModelResults, grids
+from ropebench.results.records import BEST, CROP, RUN, Cell, load_run, read_search
+from ropebench.results.statistics import format_estimate
+from ropebench.results.verdict import Verdict
+from ropebench.rope.catalog import format_method, parse_method
+
+ADVICE = {
+    "llama.cpp": "Replace MODEL.gguf with your conversion of this model.",
+    "transformers": "Pass these as keyword arguments to AutoConfig.from_pretrained, and the config to the model.",
+}
+
+
+@dataclass(frozen=True)
+class Export:
+    text: str
+    """JSON for Transformers, and a shell command for the other engines."""
+    setting: str
+    notes: list[str]
+
+
+def export(
+    folder: str | Path, length: str | int, to: str, *, method: str | None = None, model: str | None = None
+) -> Export:
+    """The run's best setting at this length, or that method's. One that the engine cannot run exactly is refused."""
+    engine, size = choose("engine", to, ENGINES), parse_length(length, "--length")
+    if Path(folder).is_file() and Path(folder).name == BEST:  # A search measures its table in the run beside it.
+        folder, method = Path(folder).parent, method or read_search(Path(folder).parent)["setting"]
+    grid = _pick_grid(Path(folder), model)
+    verdict, cells = Verdict(grid), grid.at(size)
+    if not cells:
+        measured = ", ".join(map(format_length, grid.lengths))
+        raise UsageError(f"The run measured {measured}, not {format_length(size)}. Sweep it first.")
+
+    chosen = verdict.pick(cells if method is None else _matching(cells, method))
+    if chosen is None:
+        raise UsageError(f"No such setting has a result at {format_length(size)}. See the run's summary.md.")
+    text = written(grid.entry, chosen, [engine]).get(engine)
+    if text is None:
+        other = verdict.pick(cell for cell in cells if written(grid.entry, cell, [engine]))
+        instead = (
+            f"The best measured one that it can is {_scores(verdict, other)}: add --method '{other.setting}'."
+            if other
+            else ""
+        )
+        raise UsageError(
+            f"{engine} cannot run {chosen.setting} exactly. {instead or 'Nor any other setting of this run.'}"
+        )
+
+    reference = format_length(grid.entry["reference_length"])
+    notes = [f"At {format_length(size)}: {_scores(verdict, chosen)}."]
+    if isinstance(cost := grid.estimate("short_context_cost", chosen), str):
+        notes.append("Its short-context cost was not measured: that needs the text task.")
+    else:
+        notes.append(
+            f"Short-context cost at {reference}: {format_estimate('short_context_cost', cost)} nats per token."
+        )
+    if not verdict.holds(chosen):
+        notes.append(f"It does not keep the quality that the model has at {reference}.")
+    if '"dynamic"' in text:
+        notes.append("Transformers keeps the table of the longest input so far, until one is below the trained length.")
+    return Export(text, chosen.setting, notes + ([ADVICE[engine]] if engine in ADVICE else []))
+
+
+def _pick_grid(folder: Path, model: str | None) -> ModelResults:
+    below = [] if (folder / RUN).exists() else [path.parent for path in sorted(folder.rglob(RUN))]
+    if len(below) > 1:
+        raise UsageError(f"{folder} holds several runs. Name one: {', '.join(map(str, below[:10]))}.")
+    found = grids(load_run(below[0] if below else folder))
+    chosen = [grid for grid in found if model in (None, grid.model)]
+    if len(chosen) != 1:
+        names = ", ".join(grid.model for grid in found)
+        raise UsageError(
+            f"Choose one of the run's models with --model: {names}." if found else "The run has no results yet."
+        )
+    return chosen[0]
+
+
+def _matching(cells: list[Cell], method: str) -> list[Cell]:
+    """The cells of a method at any base and factor, or the one cell with this very label."""
+    matches = [cell for cell in cells if cell.setting == method.strip() != cell.method]
+    if not matches and method.strip().lower() not in ("longrope", *(cell.method for cell in cells)):
+        matches = [cell for cell in cells if cell.method == format_method(parse_method(method))]
+    matches = matches or [cell for cell in cells if cell.method == method.strip().lower()]
+    matches = matches or [cell for cell in cells if cell.method.partition(":")[0] == method.strip().lower()]
+    if not matches:
+        raise UsageError(f"The run has no {method} at this length, only: {', '.join(cell.setting for cell in cells)}.")
+    if matches[0].setting == CROP:
+        raise UsageError("crop is a control, not a setting of an engine. To get it, truncate your inputs.")
+    return matches
+
+
+def _scores(verdict: Verdict, cell: Cell) -> str:
+    scores = (
+        f"{name} {format_estimate(name, verdict.grid.estimate(name, cell), interval=False)}" for name in verdict.metrics
+    )
+    return f"{cell.setting} ({', '.join(scores)})"

@@ -1,0 +1,95 @@
+"""From a starting setting to best.json: search, select, and keep the result only if it holds on held-out samples."""
+
+import math
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ropebench.factor_search.context import SearchContext
+from ropebench.factor_search.objective import Losses, Table
+from ropebench.factor_search.strategies import STRATEGIES, Search
+from ropebench.files import write_json
+from ropebench.results.model_results import ModelResults
+from ropebench.results.records import BEST, SEARCH
+from ropebench.rope.longrope import LongRope
+from ropebench.rope.settings import Setting
+
+# The shares of the cost at which the strategy's choice is scored on the selection samples.
+CHECKPOINTS = (1 / 8, 1 / 4, 1 / 2, 1)
+
+
+@dataclass(frozen=True)
+class Step:
+    passes: int
+    seconds: float
+    table: Table
+
+
+def explore(
+    context: SearchContext, start: Table, strategy: str, budget: int, vary_pairs: bool, deadline: float
+) -> list[Step]:
+    """The strategy's choice against its cost, from the start on."""
+    objective, trail = context.objective, [Step(0, 0.0, start)]
+    search = Search(
+        objective, context.splits.train, start, budget, vary_pairs, np.random.default_rng(objective.task.seed)
+    )
+    objective.passes, objective.seconds = 0, 0.0
+    with objective.progress(budget, f"{strategy} search"):
+        for table in STRATEGIES[strategy](search):
+            trail.append(Step(objective.passes, objective.seconds, table))
+            if time.monotonic() > deadline:
+                break
+    return trail
+
+
+class Refinement:
+    def __init__(
+        self,
+        context: SearchContext,
+        start: Setting,
+        strategy: str,
+        budget: int,
+        vary_pairs: bool = True,
+        deadline: float = math.inf,
+    ) -> None:
+        self.context, self.start, self.path = context, start, context.folder / BEST
+        self.origin = Table.of(start.table(context.model, context.length), context.model.geometry)
+        trail = explore(context, self.origin, strategy, budget, vary_pairs, deadline)
+        shares = (0, *CHECKPOINTS)
+        steps = dict.fromkeys([s for s in trail if s.passes <= share * trail[-1].passes][-1] for share in shares)
+        with context.objective.progress(len(steps) * len(context.splits.validation), "selecting"):
+            losses = {step: context.objective.loss(step.table, context.splits.validation) for step in steps}
+        self.table = min(losses, key=losses.__getitem__).table
+        self.record: dict[str, Any] = {"strategy": strategy, "start": start.label, "budget": budget}
+        self.record["trail"] = [
+            {"passes": step.passes, "seconds": round(step.seconds, 3), "loss": loss} for step, loss in losses.items()
+        ]
+
+    def _content(self, table: Table) -> dict[str, Any]:
+        facts = {"model": self.context.model.name, "length": self.context.length}
+        return table.as_json() | facts | {"searched_on": self.context.splits.searched_on}
+
+    def candidates(self) -> list[Setting]:
+        """The start, and the selected table if it is another."""
+        found = Setting(LongRope.holding(self.path, self._content(self.table)))
+        return [self.start] if self.table == self.origin else [self.start, found]
+
+    def settle(self, grid: ModelResults) -> bool:
+        """Write best.json, given a grid in which the candidates were measured. True if the search beat its start."""
+        cells = [grid.settings[s.canonical(self.context.model).label][self.context.length] for s in self.candidates()]
+        start, found = cells[0], cells[-1]
+        before, after = (
+            Losses(grid.mean("perplexity", c), grid.mean("retrieval_nll", c)).total for c in (start, found)
+        )
+        improved = after < before or (math.isnan(before) and not math.isnan(after))
+        kept = found.setting if improved else None
+        # A label names its file, so cells of any other table that had this name must go.
+        self.context.run.drop(lambda cell: cell.method == f"longrope:file={self.path}" and cell.setting != kept)
+        write_json(self.path, self._content(self.table if improved else self.origin))
+        outcome = {"improved": improved, "setting": kept or start.setting, "model": self.context.model.name}
+        outcome |= {"length": self.context.length, "held_out": [before, after]}
+        tables = {"tables": {"start": self.origin.as_json(), "selected": self.table.as_json()}}
+        write_json(self.context.folder / SEARCH, self.record | outcome | tables)
+        return improved

@@ -1,0 +1,99 @@
+"""`ropebench search`: per-pair factors and an attention factor, with the weights frozen."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import pandas as pd
+
+from ropebench.errors import UsageError, choose
+from ropebench.factor_search.context import Options, SearchContext, open_context
+from ropebench.factor_search.refine import Refinement
+from ropebench.factor_search.strategies import DOCUMENTS, STRATEGIES
+from ropebench.options import Listed
+from ropebench.report import search_report, style
+from ropebench.rope.scaling import Crop
+from ropebench.rope.settings import Setting, parse_settings
+from ropebench.rope.windows import TwoWindow
+from ropebench.terminal import log
+
+MIN_BUDGET, MAX_BUDGET = 2 * DOCUMENTS, 10**6
+# Times length / trained length.
+FACTOR_MULTIPLES = (1, 2, 4)
+
+
+@dataclass(frozen=True)
+class SearchResult:
+    table: Path
+    """best.json, in the run folder."""
+    improved: bool
+    """If not, the table is the starting point's."""
+    summary: pd.DataFrame
+
+
+def search(
+    *,
+    length: str | int,
+    model: str | Path | None = None,
+    corpus: str | Path | None = None,
+    field: str = "text",
+    strategy: str = "gradient",
+    budget: int = 160,
+    start: Listed = "yarn,ntk",
+    factors: Listed | None = None,
+    vary: str = "all",
+    samples: int = 6,
+    trained_length: str | int | None = None,
+    kernel: str = "auto",
+    device: str | None = None,
+    dtype: str | None = None,
+    seed: int = 0,
+    out: str | Path | None = None,
+) -> SearchResult:
+    """Search from the best of the `start` methods, or resume doing so. The options are those of the command."""
+    strategy, vary = (
+        choose("strategy", strategy, STRATEGIES),
+        choose("value of --vary", vary, ("all", "attention-factor")),
+    )
+    if not MIN_BUDGET <= budget <= MAX_BUDGET:
+        raise UsageError(f"--budget must be from {MIN_BUDGET} to {MAX_BUDGET:,} forward passes, not {budget}.")
+    starts = parse_settings(start, None, "auto" if factors is None else factors)
+    for setting in starts:
+        if isinstance(setting.method, TwoWindow | Crop) or setting.method.logn:
+            raise _not_a_table(setting)
+    options = Options(length, model, corpus, field, samples, trained_length, kernel, device, dtype, seed, out)
+    settings = {"strategy": strategy, "budget": budget, "start": [s.label for s in starts], "vary": vary}
+    with open_context("search", options, settings | {"choice of factors": factors is None}, starts) as context:
+        if factors is None:
+            starts = [each for setting in starts for each in at_multiples(context, setting)]
+        first = _best_start(context, starts)
+        log(f"Starting from {first.label}.")
+        refinement = Refinement(context, first, strategy, budget, vary == "all")
+        improved = refinement.settle(context.measure(refinement.candidates(), [context.length]))
+    with style.paper():
+        style.save(search_report.progress_plot(context.folder), context.folder / "search")
+    return SearchResult(refinement.path, improved, context.run.summary)
+
+
+def at_multiples(
+    context: SearchContext, setting: Setting, multiples: tuple[int, ...] = FACTOR_MULTIPLES
+) -> list[Setting]:
+    """The setting at fixed factors, as a server runs it."""
+    if not setting.method.takes_factor or setting.method.source_hash():
+        return [setting]
+    ratio = max(1, context.length / context.model.geometry.trained_length)
+    return [replace(setting, factor=ratio * multiple) for multiple in multiples]
+
+
+def _not_a_table(setting: Setting) -> UsageError:
+    return UsageError(f"--start {setting.label} is not a table of frequencies. Start from one such as yarn.")
+
+
+def _best_start(context: SearchContext, starts: list[Setting]) -> Setting:
+    tables = {setting: setting.table(context.model, context.length) for setting in starts}
+    for setting, table in tables.items():
+        if table.far or table.logn_length or min(table.frequencies) <= 0:
+            raise _not_a_table(setting)
+    with context.objective.progress(len(tables) * len(context.splits.validation), "choosing a start"):
+        return min(
+            tables, key=lambda setting: context.objective.losses(tables[setting], context.splits.validation).total
+        )

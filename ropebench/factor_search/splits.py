@@ -1,0 +1,91 @@
+"""Three sets of samples that share no text and no needle: to search on, to select on, and to report on."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from ropebench.data import sources
+from ropebench.data.document import Document
+from ropebench.data.samples import Sample, draw_samples
+from ropebench.data.sources import Corpus
+from ropebench.data.split import unseen
+from ropebench.errors import UsageError
+from ropebench.models.model import Model
+
+TRAIN_SAMPLES, VALIDATION_SAMPLES = 24, 4
+# Needles depend on a sample's index. A sweep's run from 0 to 9,999.
+VALIDATION_INDEX, TRAIN_INDEX = 1 << 20, 1 << 21
+GENEROUS_CHARACTERS_PER_TOKEN = 6
+
+
+@dataclass(frozen=True)
+class Splits:
+    train: list[Sample]
+    validation: list[Sample]
+    test: list[Sample]
+    """Those that a sweep of the searched table draws."""
+    searched_on: dict[str, int]
+
+    def __str__(self) -> str:
+        splits = {"search": self.train, "selection": self.validation, "report": self.test}
+        counts = (f"{name} {len(its)} from {len({s.document for s in its})}" for name, its in splits.items())
+        return f"Samples and their documents: {', '.join(counts)}."
+
+
+def draw_splits(
+    corpus: Corpus, model: Model, length: int, count: int, earlier: Mapping[str, int] | None = None
+) -> Splits:
+    """`earlier` is the text that the starting tables were searched on, which the report must avoid too."""
+    if corpus.is_default:  # Sweeps never read these, so there is nothing to record.
+        spare = [document for document in corpus.documents() if document.name not in sources.HELD_OUT]
+        (validation, search), searched_on = _share(spare), {}
+    else:
+        validation, search = _set_aside(corpus, model, length, count)
+        searched_on = {part.identity: part.start for part in (*search, *validation)}
+    searched_on = dict(sorted([*searched_on.items(), *(earlier or {}).items()], reverse=True))
+    report, _ = draw_samples(unseen(corpus, model.training, searched_on), model.encode, length, count)
+
+    def draw(documents: list[Document], size: int, first: int) -> list[Sample]:
+        drawn, _ = draw_samples(documents, model.encode, length, size)
+        return [replace(sample, index=first + sample.index) for sample in drawn]
+
+    splits = draw(search, TRAIN_SAMPLES, TRAIN_INDEX), draw(validation, VALIDATION_SAMPLES, VALIDATION_INDEX)
+    return Splits(*splits, report, searched_on)
+
+
+def _share(documents: list[Document]) -> tuple[list[Document], list[Document]]:
+    """Every third document for selection, and the others for search."""
+    return documents[::3], [document for number, document in enumerate(documents) if number % 3]
+
+
+def _set_aside(corpus: Corpus, model: Model, length: int, count: int) -> tuple[list[Document], list[Document]]:
+    """The text for selection and for search. What a sweep reads first is left for the report."""
+    read: dict[str, Document] = {}
+
+    def reading() -> Iterator[Document]:
+        identities = set()
+        for document in unseen(corpus, model.training):
+            if document.identity not in identities:  # A copy must not land in another set.
+                identities.add(document.identity)
+                yield read.setdefault(document.name, document)
+
+    wanted = count + max(count, TRAIN_SAMPLES + VALIDATION_SAMPLES)
+    long = [
+        read[name]
+        for name in dict.fromkeys(s.document for s in draw_samples(reading(), model.encode, length, wanted)[0])
+    ]
+    if len(long) >= 3:
+        return _share(long[min(count, len(long) // 2) :])
+    # Too few documents to share out, so each is cut in three.
+    validation, search = [], []
+    for document in long:
+        text = document.opening(3 * max(count, TRAIN_SAMPLES) * length * GENEROUS_CHARACTERS_PER_TOKEN)
+        third = len(text) // 3
+        if all(len(model.encode(text[n * third :][: min(third, 16 * length)])) >= length for n in range(3)):
+            validation.append(document.part(document.start + third, document.start + 2 * third))
+            search.append(document.part(document.start + 2 * third, None))
+    if not search:
+        raise UsageError(
+            f"Search, selection and the report need separate text: three documents of {length:,} tokens, or one of "
+            f"well over {3 * length:,}. {corpus.name} has {len(long)} of the first kind and none of the second."
+        )
+    return validation, search

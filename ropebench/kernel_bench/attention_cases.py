@@ -1,0 +1,210 @@
+"""Attention from unrotated q, k and v, beside the best peer for each kind."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
+
+from ropebench.kernel_bench.case import COPY, Case, LeftOut, Results, Run, Shape, compiled, relative_error
+from ropebench.kernel_bench.rotation_cases import rotate_half, wide_tables
+from ropebench.kernels import attention_pytorch
+from ropebench.kernels.attention import BACKENDS, attention, choose
+from ropebench.kernels.inputs import AttentionInputs, Placement
+from ropebench.rope.encoding import Encoding, alibi
+from ropebench.rope.geometry import Geometry
+from ropebench.rope.method import Method
+from ropebench.rope.scaling import Yarn
+from ropebench.rope.windows import SelfExtend
+
+CHECKED_QUERIES = 64
+MAX_DENSE_CPU_BYTES = 1 << 30
+TRAINED_LENGTH = 2048
+WINDOW = 1024
+SDPA_BACKENDS = {
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+}
+
+Contenders = dict[str, Callable[[], Run]]
+
+
+def _problem(shape: Shape, rule: Method | Encoding, queries: int | None = None) -> AttentionInputs:
+    if isinstance(rule, Method):
+        rule = rule.encode(Geometry(shape.head_dim, 1e4, TRAINED_LENGTH), shape.length)
+    k, v = shape.random(shape.key_heads), shape.random(shape.key_heads)
+    if queries:  # Laid out as a cache is.
+        k, v = k.contiguous(), v.contiguous()
+    return AttentionInputs(
+        shape.random(shape.heads, queries), k, v, Placement(rule, shape.length, shape.device), shape.head_dim**-0.5
+    )
+
+
+def _case(shape: Shape, problem: AttentionInputs, others: Contenders, flops: float | None = None) -> Case:
+    q, k, v, placement = problem.q, problem.k, problem.v, problem.placement
+    truth = attention(q[:, :, -CHECKED_QUERIES:].double(), k.double(), v.double(), placement, kernel="reference")
+
+    def error(result: Results) -> float:
+        assert isinstance(result, Tensor)
+        return relative_error(result[:, :, -CHECKED_QUERIES:], truth)
+
+    def ours(kernel: str) -> Run:
+        if kernel == "fused":
+            shape.require_gpu()
+        return partial(attention, q, k, v, placement, kernel=kernel)
+
+    return Case({"auto": partial(ours, "auto"), "triton": partial(ours, "fused")} | others, error, flops)
+
+
+def _causal_flops(shape: Shape) -> float:
+    return 2.0 * shape.length**2 * shape.heads * shape.head_dim
+
+
+def _fully_fused(shape: Shape, problem: AttentionInputs) -> Run:
+    shape.require_gpu()
+    from ropebench.kernels.attention_launch import attend
+
+    return partial(attend, problem, rotate_keys=True)
+
+
+def _sdpa(shape: Shape, backend: str, rotated: Callable[[], tuple[Tensor, ...]], v: Tensor) -> Run:
+    if backend != "flash":
+        shape.require_gpu()
+
+    def run() -> Tensor:
+        (q, k), values = rotated(), v
+        if backend == "efficient":  # It does not take grouped heads.
+            k, values = (x.repeat_interleave(shape.heads // shape.key_heads, 1) for x in (k, v))
+        with sdpa_kernel(SDPA_BACKENDS[backend]):
+            return F.scaled_dot_product_attention(q, k, values, is_causal=q.shape[2] > 1, enable_gqa=True)
+
+    return run
+
+
+def _flex(shape: Shape, nearest: int = 0, farthest: int | None = None) -> Callable[..., Any]:
+    """Compiled FlexAttention over the keys with nearest <= distance < farthest."""
+    shape.require_gpu()
+
+    def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (query - key >= nearest) & (query - key < farthest) if farthest else query - key >= nearest
+
+    mask = create_block_mask(visible, None, None, shape.length, shape.length, shape.device)
+    return partial(compiled(flex_attention), block_mask=mask, enable_gqa=True)
+
+
+def _dense(shape: Shape, problem: AttentionInputs) -> Run:
+    """Full score matrices, as the two-window methods' authors compute them."""
+    if problem.q.is_cpu and shape.heads * shape.length**2 * shape.dtype.itemsize > MAX_DENSE_CPU_BYTES:
+        raise LeftOut("too-large")
+    far, group = problem.placement.encoding.far, shape.heads // shape.key_heads
+    everywhere = torch.ones(shape.length, shape.length, dtype=torch.bool, device=shape.device)
+    future, is_far = everywhere.triu(1), everywhere.tril(-far.window) if far else None
+
+    def scores(q: Tensor, k: Tensor) -> Tensor:
+        return (q * problem.scale) @ k.repeat_interleave(group, 1).mT
+
+    def run() -> Tensor:
+        logits = scores(*problem.near())
+        if is_far is not None:
+            logits = torch.where(is_far, scores(*problem.far()), logits)
+        return logits.masked_fill_(future, -torch.inf).softmax(-1) @ problem.v.repeat_interleave(group, 1)
+
+    return run
+
+
+def prefill(shape: Shape) -> Case:
+    """Plain causal attention. The peers rotate with our rotation, which is the fastest at hand."""
+    problem = _problem(shape, Yarn())
+
+    def flex() -> Run:
+        attend = _flex(shape)
+        return lambda: attend(*problem.near(), problem.v)
+
+    def flash_attn() -> Run:
+        shape.require_gpu()
+        from flash_attn import flash_attn_func
+
+        return lambda: flash_attn_func(
+            *(x.transpose(1, 2) for x in (*problem.near(), problem.v)), causal=True
+        ).transpose(1, 2)
+
+    others: Contenders = {"triton-qk": partial(_fully_fused, shape, problem)}
+    others |= {f"sdpa-{name}": partial(_sdpa, shape, name, problem.near, problem.v) for name in SDPA_BACKENDS}
+    others |= {"flex": flex, "flash-attn": flash_attn, "dense": partial(_dense, shape, problem)}
+    return _case(shape, problem, others, _causal_flops(shape))
+
+
+def two_window(shape: Shape) -> Case:
+    window = min(WINDOW, max(1, shape.length // 2))
+    problem = _problem(shape, SelfExtend(window=window, group=2 + shape.length // 1024))
+
+    def flex() -> Run:
+        """Two calls, merged by log-sum-exp."""
+        attend_near, attend_far, request = _flex(shape, farthest=window), _flex(shape, window), AuxRequest(lse=True)
+
+        def run() -> Tensor:
+            near, near_extra = attend_near(*problem.near(), problem.v, return_aux=request)
+            far, far_extra = attend_far(*problem.far(), problem.v, return_aux=request)
+            return near.lerp(far, (far_extra.lse - near_extra.lse).sigmoid()[..., None].to(near.dtype))
+
+        return run
+
+    return _case(shape, problem, {"flex": flex, "dense": partial(_dense, shape, problem)}, _causal_flops(shape))
+
+
+class _Unskipped(AttentionInputs):
+    def alibi_reach(self) -> Tensor:
+        return torch.full(self.q.shape[:2], self.k.shape[2], dtype=torch.int32, device=self.q.device)
+
+
+def alibi_prefill(shape: Shape) -> Case:
+    problem = _problem(shape, alibi(shape.heads))
+
+    def flex() -> Run:
+        slopes = problem.placement.slopes
+
+        def penalise(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            return score + slopes[head] * (key - query)
+
+        return partial(_flex(shape), problem.q, problem.k, problem.v, score_mod=penalise)
+
+    def unskipped() -> Run:
+        return partial(BACKENDS[choose(problem)], _Unskipped(**vars(problem)))
+
+    return _case(shape, problem, {"no-skipping": unskipped, "flex": flex})
+
+
+def _copy(problem: AttentionInputs) -> Run:
+    """Reading and writing K moves as many bytes as reading K and V."""
+    return problem.k.clone
+
+
+def decode(shape: Shape) -> Case:
+    """One query over a cache of unrotated keys."""
+    problem = _problem(shape, Yarn(), queries=1)
+    cos, sin = wide_tables(problem.placement.near, shape.dtype)
+
+    def rotate(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+        return rotate_half(q, cos[:, -1:], sin[:, -1:]), rotate_half(k, cos, sin)
+
+    def peer(backend: str) -> Run:
+        return _sdpa(shape, backend, partial(compiled(rotate), problem.q, problem.k), problem.v)
+
+    def rotated_cache() -> Run:
+        ready = replace(problem, k=problem.near_keys(), keys_rotated=True)
+        return partial(BACKENDS[choose(ready)], ready)
+
+    others: Contenders = {f"compile+sdpa-{name}": partial(peer, name) for name in ("cudnn", "flash")}
+    return _case(shape, problem, others | {"rotated-cache": rotated_cache, COPY: partial(_copy, problem)})
+
+
+def two_window_decode(shape: Shape) -> Case:
+    problem = _problem(shape, SelfExtend(window=WINDOW, group=2 + shape.length // 1024), queries=1)
+    reference: Contenders = {"reference": lambda: partial(attention_pytorch.blocked, problem)}
+    return _case(shape, problem, reference | {COPY: partial(_copy, problem)})

@@ -1,0 +1,78 @@
+"""Tables and the plot of a `kernel-bench` folder."""
+
+from pathlib import Path
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from ropebench.files import read_json, write_atomically
+from ropebench.options import format_length
+from ropebench.report import style
+from ropebench.report.kernel_targets import judge
+from ropebench.tables import Section, markdown
+
+CSV, FACTS = "kernels.csv", "kernels.json"
+# A kernel keeps its colour in every panel. Those that never share a panel may share a colour.
+LOOKS = {"copy": 1, "triton": 7, "auto": 0, "reference": 5, "triton-qk": 5, "no-skipping": 5, "rotated-cache": 5}
+LOOKS |= {"rotate_half": 3, "dense": 3, "torch.compile": 2, "flex": 2, "liger": 6, "complex": 4, "flash-attn": 10}
+LOOKS |= {"sdpa-cudnn": 4, "compile+sdpa-cudnn": 4, "sdpa-flash": 6, "compile+sdpa-flash": 6, "sdpa-efficient": 8}
+
+
+def sections(folder: Path) -> list[Section]:
+    table, facts = pd.read_csv(folder / CSV), read_json(folder / FACTS)
+    versions = ", ".join(
+        f"{name} {facts['versions'][name]}" for name in ("torch", "triton") if name in facts["versions"]
+    )
+    grid = facts["grid"]
+    about = [
+        f"{versions}; batch 1, {grid['heads']} query heads, {table.key_heads.iloc[0]} key heads.",
+        "Cells are median milliseconds, with the share of the limit: a copy of the same bytes, or a large matrix "
+        "product. Error (relative, against float64) and memory are the largest in the row.",
+    ]
+    absent = table[table.status.isin(["needs-gpu", "not-installed"])]
+    for status, rows in absent.groupby("status"):
+        about.append(f"Left out ({status}): {', '.join(rows.kernel.unique())}.")
+    found = [Section(f"Kernels on {facts['device']}", list(about))]
+    for work, rows in table.drop(absent.index).groupby("work", sort=False):
+        lines = [_line(group) for _, group in rows.groupby(["dtype", "head_dim", "kernel"], sort=False)]
+        found.append(Section(work, [pd.DataFrame(lines).fillna("")]))
+    return [*found, Section("Targets", [judge(table, facts)])]
+
+
+def _line(rows: pd.DataFrame) -> dict[str, object]:
+    first = rows.iloc[0]
+    line: dict[str, object] = {"dtype": first["dtype"], "head": first.head_dim, "kernel": first.kernel}
+    for row in rows.itertuples():
+        share = f" ({row.share_of_limit:.0%})" if pd.notna(row.share_of_limit) else ""
+        line[format_length(row.length)] = f"{float(f'{row.ms:.3g}'):g}{share}" if row.status == "ok" else row.status
+    error, peak = rows.error.max(), rows.peak_mb.max()
+    return line | {"error": "" if pd.isna(error) else f"{error:.0e}", "peak MB": "" if pd.isna(peak) else f"{peak:.0f}"}
+
+
+def draw(folder: Path) -> list[Path]:
+    """Time against length, for the last dtype and head size of the run."""
+    table = pd.read_csv(folder / CSV).query("status == 'ok'")
+    if table.empty:
+        return []
+    dtype, head_dim = table.dtype.iloc[-1], table.head_dim.iloc[-1]
+    panels = table[(table.dtype == dtype) & (table.head_dim == head_dim)].groupby("work", sort=False)
+    columns = min(3, len(panels))
+    rows = -(-len(panels) // columns)
+    with style.paper():
+        figure = Figure((max(5, 3.6 * columns), 3.4 * rows + 0.3))
+        for number, (work, timed) in enumerate(panels, 1):
+            axes = figure.add_subplot(rows, columns, number, title=work, ylabel="time (ms)")
+            for kernel, line in timed.groupby("kernel", sort=False):
+                look = style.look(LOOKS[kernel])
+                axes.plot(line.length, line.ms, "--" if kernel == "copy" else "-", label=kernel, **look)
+                axes.fill_between(line.length, line.ms_p20, line.ms_p80, color=look["color"], alpha=0.15, linewidth=0)
+            style.length_axis(axes, timed.length)
+            style.log_axis(axes)
+            axes.legend(fontsize=7, ncols=2, loc="upper center", bbox_to_anchor=(0.5, -0.2))
+        figure.suptitle(f"{read_json(folder / FACTS)['device']}: {dtype}, head size {head_dim}")
+        return style.save(figure, folder / "kernels")
+
+
+def write(folder: Path) -> None:
+    write_atomically(folder / "kernels.md", markdown(sections(folder)))
+    draw(folder)

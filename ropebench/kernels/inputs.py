@@ -1,0 +1,165 @@
+"""What attention works on: an encoding laid over tokens, the KV cache, and the inputs of one call."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from ropebench.errors import UsageError
+from ropebench.kernels.rotation import Angles, rotate
+from ropebench.rope.encoding import Encoding
+
+
+class Placement:
+    """The tensors that an encoding needs for `length` tokens, made once and shared by every layer.
+
+    `padding` gives, for each row of a left-padded batch, the number of tokens before its first real one.
+    Real tokens count from 0.
+    """
+
+    def __init__(
+        self, encoding: Encoding, length: int, device: torch.device, padding: tuple[int, ...] | None = None
+    ) -> None:
+        if padding and not all(0 <= count < length for count in padding):
+            raise UsageError(f"Each row's padding must be from 0 to {length - 1}; it is {padding}.")
+        self.encoding, self.length, self.device = encoding, length, device
+        self.padding = padding if padding and any(padding) else None
+        self.first_real = torch.tensor(self.padding or (0,), dtype=torch.int32, device=device)
+        self.positions = (torch.arange(length, device=device) - self.first_real[:, None]).clamp_(min=0)
+        self._frequencies = torch.tensor(encoding.frequencies, dtype=torch.float64, device=device)
+        self.near = self._angles(self.positions)
+        self.logit_scale: Tensor | None = None
+        self._others: dict[tuple[Encoding, torch.device], Placement] = {}
+
+    def vary(self, frequencies: Tensor, attention_factor: Tensor | None = None) -> None:
+        """Let tensors stand in for the encoding's numbers, so that gradients reach them. Call it before any use."""
+        self._frequencies = frequencies
+        self.near = self._angles(self.positions)
+        if attention_factor is not None:
+            self.logit_scale = (attention_factor / self.encoding.attention_factor) ** 2
+
+    def under(self, encoding: Encoding | None, device: torch.device) -> "Placement":
+        """The same tokens for a layer that keeps its own encoding (None is this one), or lies on another device."""
+        if encoding is None and device == self.positions.device:
+            return self
+        if encoding is None and self._frequencies.requires_grad:
+            moved = Placement(self.encoding, self.length, device, self.padding)
+            moved.vary(self._frequencies.to(device))
+            moved.logit_scale = None if self.logit_scale is None else self.logit_scale.to(device)
+            return moved
+        key = encoding or self.encoding, device
+        if key not in self._others:
+            self._others[key] = Placement(key[0], self.length, device, self.padding)
+        return self._others[key]
+
+    def _angles(self, positions: Tensor) -> Angles:
+        return Angles(positions, self._frequencies, self.encoding.attention_factor)
+
+    @cached_property
+    def far(self) -> tuple[Angles, Angles]:
+        """The angles of queries and of keys that are a window or more apart."""
+        far = self.encoding.far
+        assert far is not None
+        keys = (self.positions // far.group).double() * far.rate
+        return self._angles(keys + far.query_offset), self._angles(keys)
+
+    @cached_property
+    def query_scale(self) -> Tensor:
+        """The `logn` multiplier of each query, (batch or 1, 1, length, 1)."""
+        assert self.encoding.logn_length is not None
+        ratio = self.positions.double().log1p() / math.log(self.encoding.logn_length)
+        return ratio.clamp_(min=1).float()[:, None, :, None]
+
+    @cached_property
+    def slopes(self) -> Tensor:
+        return torch.tensor(self.encoding.slopes, dtype=torch.float32, device=self.device)
+
+
+class KVCache:
+    """Room for `capacity` tokens, allocated at the first append.
+
+    `attention` stores keys rotated, except under a two-window encoding, where a key's angle depends on the query.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.length = 0
+        self._buffers: list[Tensor] = []
+
+    def append(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """Store (batch, heads, tokens, head_dim) keys and values, and return all so far."""
+        stop = self.length + k.shape[2]
+        if stop > self.capacity:
+            raise UsageError(f"This cache has room for {self.capacity} tokens, not {stop}.")
+        if not self._buffers:
+            self._buffers = [x.new_empty(*x.shape[:2], self.capacity, x.shape[3]) for x in (k, v)]
+        keys, values = self._buffers
+        keys[:, :, self.length : stop], values[:, :, self.length : stop] = k, v
+        self.length = stop
+        return keys[:, :, :stop], values[:, :, :stop]
+
+
+@dataclass(frozen=True, eq=False)
+class AttentionInputs:
+    """q is (batch, heads, queries, head_dim); k and v are (batch, key heads, keys, head_dim).
+
+    The queries are the last tokens of the keys' sequence.
+    """
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    placement: Placement
+    scale: float
+    layout: str = "half"
+    kernel: str = "auto"
+    sliding_window: int | None = None
+    keys_rotated: bool = False
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether causal SDPA on rotated q and k is the whole of it."""
+        encoding = self.placement.encoding
+        return not (encoding.far or encoding.slopes or self.placement.padding or self.sliding_window)
+
+    @property
+    def needs_grad(self) -> bool:
+        tensors = self.q, self.k, self.v, self.placement.near.frequencies
+        return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+
+    def rotated(self, x: Tensor, angles: Angles) -> Tensor:
+        """q or k, turned by the angles of its own tokens."""
+        keys = self.k.shape[2]
+        return rotate((x,), angles.between(keys - x.shape[2], keys), self.layout, self.kernel)[0]
+
+    def near_keys(self) -> Tensor:
+        return self.k if self.keys_rotated else self.rotated(self.k, self.placement.near)
+
+    def near(self) -> tuple[Tensor, ...]:
+        """q and k at their true positions."""
+        near, keys = self.placement.near, self.k.shape[2]
+        if self.keys_rotated or self.q.shape[2] != keys:
+            return self.rotated(self.q, near), self.near_keys()
+        return rotate((self.q, self.k), near.between(0, keys), self.layout, self.kernel)
+
+    def far(self) -> tuple[Tensor, ...]:
+        """q and k at the positions that they take when far apart."""
+        return tuple(map(self.rotated, (self.q, self.k), self.placement.far))
+
+    def alibi_reach(self) -> Tensor:
+        """For each row and head, a distance from which all keys together weigh less than rounding error.
+
+        By Cauchy-Schwarz no logit, before its penalty, exceeds that of the query's own key by more than
+        gap = 2 * scale * max|q| * max|k|. Relative to that key, those at distance r or more thus weigh at most
+        exp(gap - slope * r) / (1 - exp(-slope)), which the reach keeps below a sixteenth of the dtype's epsilon.
+        """
+        wide = torch.promote_types(self.q.dtype, torch.float32)
+        q_norm, k_norm = (torch.linalg.vector_norm(x.detach(), dim=-1, dtype=wide).amax(-1) for x in (self.q, self.k))
+        stretch = max(1.0, self.placement.encoding.attention_factor) ** 2
+        gap = 2 * abs(self.scale) * stretch * q_norm * k_norm.repeat_interleave(self.q.shape[1] // self.k.shape[1], 1)
+        slopes = self.placement.slopes
+        reach = (gap - math.log(torch.finfo(self.q.dtype).eps / 16) - torch.log(-torch.expm1(-slopes))) / slopes
+        limit = self.sliding_window or self.k.shape[2]
+        return reach.nan_to_num(limit).clamp(1, limit).ceil().int()

@@ -1,0 +1,1 @@
+"""Run folders, statistics and the verdict. Nothing here imports torch."""

@@ -1,0 +1,118 @@
+"""RoPE as a Transformers config states it: reading `rope_parameters`, and writing a method as them."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ropebench.errors import UsageError
+from ropebench.rope import scaling
+from ropebench.rope.encoding import Encoding
+from ropebench.rope.geometry import Geometry
+from ropebench.rope.longrope import table_encoding
+from ropebench.rope.method import Method
+
+# Transformers' rope_type: our name for it.
+METHOD_NAMES = {
+    "default": "none",
+    "linear": "linear",
+    "dynamic": "dynamic-ntk",
+    "yarn": "yarn",
+    "llama3": "llama3",
+    "longrope": "longrope",
+    "proportional": "p-rope",
+}
+
+
+def yarn_scale(factor: float, weight: float = 1.0) -> float:
+    return 0.1 * weight * math.log(max(factor, 1)) + 1
+
+
+@dataclass(frozen=True)
+class RopeConfig:
+    """One kind of layer."""
+
+    parameters: dict[str, Any]
+    rotary_dim: int
+    trained_length: int
+    claimed_length: int
+    """max_position_embeddings."""
+    layer_type: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.kind not in METHOD_NAMES:
+            raise UsageError(f"The rope_type {self.kind!r} is none of {', '.join(METHOD_NAMES)}.")
+
+    @property
+    def kind(self) -> str:
+        return self.parameters["rope_type"]
+
+    @property
+    def geometry(self) -> Geometry:
+        return Geometry(self.rotary_dim, float(self.parameters["rope_theta"]), self.trained_length)
+
+    @property
+    def factor(self) -> float:
+        """As stated. Only where it is not does the ratio of the two lengths stand in."""
+        derived = self.claimed_length / self.trained_length if self.kind in ("yarn", "longrope") else 1
+        return 1.0 if self.kind == "default" else float(self.parameters.get("factor") or derived)
+
+    @property
+    def softmax_multiplier(self) -> float:
+        """What DeepSeek's attention multiplies its softmax scale by, apart from the factor on cos and sin."""
+        return yarn_scale(self.factor, self.parameters.get("mscale_all_dim") or 0) ** 2
+
+    def encoding(self, length: int) -> Encoding:
+        geometry, get = self.geometry, self.parameters.get
+        method: Method = scaling.Linear()  # With a factor of 1 this is no scaling.
+        if self.kind == "longrope":
+            return table_encoding(self.parameters, "The config", geometry, self.factor, length)
+        if self.kind == "proportional":
+            turning = geometry.pairs < int(get("partial_rotary_factor", 1) * self.rotary_dim // 2)
+            return Encoding(tuple(np.where(turning, geometry.frequencies / self.factor, 0)))
+        if self.kind == "dynamic":  # Its threshold is max_position_embeddings, whatever else the config says.
+            method, geometry = scaling.DynamicNtk(), replace(geometry, trained_length=self.claimed_length)
+        elif self.kind == "llama3":
+            method = scaling.Llama3(self.parameters["low_freq_factor"], self.parameters["high_freq_factor"])
+        elif self.kind == "yarn":
+            magnitude = yarn_scale(self.factor)
+            if get("mscale") and get("mscale_all_dim"):
+                magnitude = yarn_scale(self.factor, self.parameters["mscale"]) / math.sqrt(self.softmax_multiplier)
+            options = get("beta_fast") or 32, get("beta_slow") or 1, get("truncate", True)
+            method = scaling.Yarn(*options, get("attention_factor") or magnitude)
+        return method.encode(geometry, length, self.factor)
+
+
+def same_table(ours: Encoding, theirs: Encoding) -> bool:
+    first, second = [(*encoding.frequencies, encoding.attention_factor) for encoding in (ours, theirs)]
+    return not (ours.far or ours.logn_length) and bool(np.allclose(first, second, rtol=1e-9, atol=0))
+
+
+def candidates(
+    method: Method | None, geometry: Geometry, factor: float, encoding: Encoding, short: Encoding
+) -> Iterator[dict[str, Any]]:
+    """Parameters that may give `encoding` on long inputs and `short` on short ones, the plainest first. Check each."""
+    scaled = {"rope_theta": geometry.base, "factor": factor}
+    ramped = scaled | {"original_max_position_embeddings": geometry.trained_length}
+    yield {
+        "rope_type": "default",
+        "rope_theta": method.base(geometry, factor) if type(method) is scaling.Ntk else geometry.base,
+    }
+    if isinstance(method, scaling.Linear):
+        yield {"rope_type": "linear", **scaled}
+    if isinstance(method, scaling.DynamicNtk):
+        yield {"rope_type": "dynamic", **scaled}
+    if isinstance(method, scaling.NtkByParts):
+        yield {"rope_type": "llama3", **ramped, "low_freq_factor": method.low, "high_freq_factor": method.high}
+    if isinstance(method, scaling.Yarn):
+        options = {key: getattr(method, key) for key in ("beta_fast", "beta_slow", "truncate")}
+        yield {"rope_type": "yarn", **ramped, **options, "attention_factor": encoding.attention_factor}
+    # Any table of turning pairs fits longrope. A method whose table follows the length is not a table, though.
+    if not isinstance(method, scaling.DynamicNtk) and min(*encoding.frequencies, *short.frequencies) > 0:
+        short_factor, long_factor = (
+            [float(f"{x:.12g}") for x in geometry.frequencies / e.frequencies] for e in (short, encoding)
+        )
+        tables = {"short_factor": short_factor, "long_factor": long_factor}
+        yield {"rope_type": "longrope", **ramped, "attention_factor": encoding.attention_factor, **tables}

@@ -1,0 +1,1 @@
+"""The tasks, one to a file, each with its metrics."""

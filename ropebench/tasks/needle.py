@@ -1,0 +1,48 @@
+"""The needle task: runs of random tokens are hidden in the text, and repeated at its end."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ropebench.data.samples import Sample
+from ropebench.models.model import Tokens
+from ropebench.tasks.task import Probe, Task
+
+DEPTHS, RUN, CUE = 8, 12, 4
+
+
+@dataclass(frozen=True, eq=False)
+class Needle:
+    hidden: Tokens
+    asked: Tokens
+    """What stands at the input's end. Its last `answer` tokens are scored."""
+    answer: int
+
+
+class NeedleTask(Task):
+    """One pass tests every depth: each secret lies within its own equal part of the text."""
+
+    def needles(self, rng: np.random.Generator, length: int) -> list[Needle]:
+        return self.runs(rng, DEPTHS)
+
+    def runs(self, rng: np.random.Generator, count: int) -> list[Needle]:
+        return [Needle(run, run, RUN - CUE) for run in rng.choice(self.model.ordinary_tokens, (count, RUN))]
+
+    def minimum_length(self, sample: Sample) -> int:
+        needles = self.needles(self.generator(sample), 0)
+        hidden = len(needles) * max(len(needle.hidden) for needle in needles)
+        return (self.model.bos is not None) + hidden + sum(len(needle.asked) for needle in needles)
+
+    def probe(self, sample: Sample, length: int) -> Probe:
+        rng = self.generator(sample)
+        needles = self.needles(rng, length)
+        places, order = rng.random(len(needles)), rng.permutation(len(needles))
+        tokens = self.window(sample, length)
+        first, end = int(self.model.bos is not None), length - sum(len(needle.asked) for needle in needles)
+        edges = first + np.arange(len(needles) + 1) * (end - first) // len(needles)
+        for needle, place, low, high in zip(needles, places, edges[:-1], edges[1:], strict=True):
+            start = low + int(place * (high - low - len(needle.hidden) + 1))
+            tokens[start : start + len(needle.hidden)] = needle.hidden
+        tokens[end:] = np.concatenate([needles[depth].asked for depth in order])
+        stops = end + np.cumsum([len(needles[depth].asked) for depth in order])[np.argsort(order)]
+        return Probe(tokens, [np.arange(stop - s.answer, stop) for s, stop in zip(needles, stops, strict=True)])
