@@ -20,8 +20,8 @@ import torch
 from safetensors.numpy import load_file
 
 import ropebench
+from ropebench.data.held_out import unseen
 from ropebench.data.sources import open_corpus
-from ropebench.data.split import unseen
 from ropebench.models.configs import BUNDLED
 from ropebench.models.loading import load_model
 from ropebench.rope.settings import parse_setting
@@ -70,7 +70,7 @@ def server_context(command: list[str], folder: Path) -> int:
 
 def main(programs: Path, folder: Path) -> None:
     model = load_model(None, torch.device("cpu"), torch.float32)
-    text = next(unseen(open_corpus(None), {})).opening(12 * LENGTH)
+    text = next(unseen(open_corpus(None), [])).opening(12 * LENGTH)
     tokens = np.array(model.encode(text)[:LENGTH])
     (folder / "text.txt").write_text(text)
     write_gguf(folder / "MODEL.gguf")

@@ -17,9 +17,8 @@ import torch
 
 import ropebench
 from benchmarks import peers
-from ropebench.data.samples import draw_samples
+from ropebench.data.held_out import held_out_samples
 from ropebench.data.sources import open_corpus
-from ropebench.data.split import unseen
 from ropebench.models import configs, hardware
 from ropebench.models.loading import load_model
 from ropebench.options import format_length, parse_lengths, split
@@ -40,8 +39,9 @@ def main() -> None:
     device, dtype = hardware.pick_device(None), hardware.pick_dtype(options["dtype"])
     lengths, location = parse_lengths(options["lengths"]), configs.local_path(options["model"]) or options["model"]
     ours = load_model(options["model"], device, dtype)
-    documents = unseen(open_corpus(options["corpus"]), ours.training)
-    samples, _ = draw_samples(documents, ours.encode, lengths[-1], options["samples"])
+    samples, _ = held_out_samples(
+        open_corpus(options["corpus"]), ours.encode, lengths[-1], options["samples"], [ours.training]
+    )
     theirs = peers.load(location, {}, dtype, device)
     print(f"{ours.name}, {options['dtype']}, {hardware.describe(device)}, {hardware.versions()}")
     print("| length | method | ours (s) | Transformers (s) | ratio | perplexity | difference |\n" + "| --- " * 7 + "|")

@@ -23,9 +23,8 @@ DEFAULTS |= {"tasks": "text,needle", "dtype": "float32", "device": "cpu"}
 def write_job(options: dict[str, Any], folder: Path) -> tuple[str, float]:
     """Give the peers our inputs and our exported settings. Return the machine, and our mean loss on those cells."""
     import ropebench
-    from ropebench.data.samples import draw_samples
+    from ropebench.data.held_out import held_out_samples
     from ropebench.data.sources import open_corpus
-    from ropebench.data.split import unseen
     from ropebench.evaluation.plan import TASKS
     from ropebench.models import configs, hardware
     from ropebench.models.loading import load_model
@@ -35,8 +34,9 @@ def write_job(options: dict[str, Any], folder: Path) -> tuple[str, float]:
 
     run, lengths = load_run(folder / "run"), parse_lengths(options["lengths"])
     model, targets = load_model(options["model"], hardware.pick_device("cpu"), None), run.header["settings"]["targets"]
-    documents = unseen(open_corpus(options["corpus"]), model.training)
-    samples, _ = draw_samples(documents, model.encode, lengths[-1], int(options["samples"]))
+    samples, _ = held_out_samples(
+        open_corpus(options["corpus"]), model.encode, lengths[-1], int(options["samples"]), [model.training]
+    )
     tasks = {name: TASKS[name](model, 0, targets) for name in split(options["tasks"])}
     inputs = {
         length: [

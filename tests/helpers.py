@@ -11,9 +11,8 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 
-from ropebench.data.samples import draw_samples
+from ropebench.data.held_out import held_out_samples
 from ropebench.data.sources import open_corpus
-from ropebench.data.split import unseen
 from ropebench.models.configs import BUNDLED
 
 ROOT = Path(__file__).parents[1]
@@ -56,7 +55,7 @@ def random_model(folder, model_type, **fields):
 
 
 def default_samples(model, span, count):
-    return draw_samples(unseen(open_corpus(None), {}), model.encode, span, count)[0]
+    return held_out_samples(open_corpus(None), model.encode, span, count)[0]
 
 
 def plain_transformers(folder, overrides):

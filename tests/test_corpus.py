@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from ropebench import UsageError
 from ropebench.data import sources, text_files
 from ropebench.data.document import Document
+from ropebench.data.held_out import split_corpus, unseen
 from ropebench.data.samples import draw_samples
 from ropebench.data.sources import open_corpus
-from ropebench.data.split import split_corpus, unseen
 
 TEXT = "“A café,” she said, “costs €3 — naïve of you.”\nSecond line.\n" * 40
 
@@ -129,7 +129,7 @@ def test_an_endless_corpus_is_read_only_as_far_as_needed():
 
 def test_the_default_corpus_keeps_its_held_out_packages_apart():
     corpus = open_corpus(None)
-    trained, held_out = set(split_corpus(corpus, {})[0]), list(unseen(corpus, {}))
+    trained, held_out = set(split_corpus(corpus, {})[0]), list(unseen(corpus, []))
     assert tuple(document.name for document in held_out) == sources.HELD_OUT
     assert not {piece for document in held_out for piece in document.pieces() if len(piece) > 200} & trained
 
@@ -141,7 +141,7 @@ def test_a_users_corpus_is_split_by_content_not_by_name(tmp_path, count):
         (tmp_path / f"{index}.txt").write_text(text)
     pieces, trained_on = split_corpus(open_corpus(tmp_path), {})
     (tmp_path / "0.txt").rename(tmp_path / "renamed.txt")
-    held = ["".join(document.pieces()) for document in unseen(open_corpus(tmp_path), {"trained_on": trained_on})]
+    held = ["".join(document.pieces()) for document in unseen(open_corpus(tmp_path), [{"trained_on": trained_on}])]
     assert held
     assert sum(map(len, pieces + held)) == sum(map(len, texts))
     assert not any(text[-50:] in "".join(pieces) for text in held)

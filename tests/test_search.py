@@ -151,7 +151,7 @@ def test_a_search_that_does_not_help_returns_its_start(monkeypatch, fools_select
 
 @pytest.mark.parametrize("books", [None, 1, 2, 3, 7, 60])
 def test_the_three_sets_share_no_text_and_no_needle(bundled, books):
-    splits = draw_splits(open_corpus(books and write_books(Path("books"), books)), bundled, 256, 6)
+    splits = draw_splits(open_corpus(books and write_books(Path("books"), books)), bundled.encode, 256, 6)
     groups, task = (splits.train, splits.validation, splits.test), TextAndNeedle(bundled, 0, 16)
     if books in (1, 2):
         marks = [

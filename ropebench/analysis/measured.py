@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from ropebench.analysis.theory import Picture
-from ropebench.data.samples import Sample, draw_samples
+from ropebench.data.held_out import held_out_samples
+from ropebench.data.samples import Sample
 from ropebench.data.sources import open_corpus
-from ropebench.data.split import unseen
 from ropebench.errors import UsageError
-from ropebench.evaluation.sweep import check_sampling, searched_text
+from ropebench.evaluation.sweep import check_sampling
 from ropebench.kernels import dispatch
 from ropebench.kernels.inputs import AttentionInputs
 from ropebench.kernels.sampled_logits import sampled_logits
@@ -104,7 +104,9 @@ def picture(
     if not (settings := [setting for setting in settings if not setting.unsupported_reason(model, length)]):
         raise UsageError(f"{model.name} can run none of these at {format_length(length)}. {' '.join(skipped)}")
     text = open_corpus(corpus, field)
-    samples, report = draw_samples(unseen(text, model.training, searched_text(settings)), model.encode, length, count)
+    samples, report = held_out_samples(
+        text, model.encode, length, count, [model.training, *(s.method.source() for s in settings)]
+    )
     log(f"{text.name}: {report}")
     tables = []
     with progress(len(settings)) as advance:

@@ -6,9 +6,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from ropebench.data.samples import draw_samples
+from ropebench.data.held_out import held_out_samples
 from ropebench.data.sources import open_corpus
-from ropebench.data.split import unseen
 from ropebench.distributed import on_rank_zero
 from ropebench.errors import UsageError, choose
 from ropebench.evaluation.folder import RunFolder
@@ -17,7 +16,7 @@ from ropebench.files import check_writable
 from ropebench.models import hardware, memory
 from ropebench.models.loading import find_models, load_model
 from ropebench.options import Listed, parse_length, parse_lengths, split
-from ropebench.rope.settings import Setting, parse_settings
+from ropebench.rope.settings import parse_settings
 from ropebench.terminal import log
 
 MAX_SAMPLES = 10_000
@@ -63,7 +62,7 @@ def sweep(
         )
     kernel, target, precision = hardware.pick(kernel, device, dtype)
     on_rank_zero(partial(check_writable, Path("results" if out is None else out)))
-    text, sources, searched = open_corpus(corpus, field), find_models(model), searched_text(settings)
+    text, sources, searched = open_corpus(corpus, field), find_models(model), [s.method.source() for s in settings]
 
     with RunFolder(out) as folder:
         for source in sources:
@@ -71,11 +70,11 @@ def sweep(
             precision = loaded.dtype
             log(loaded.introduction())
             memory.check_length(loaded, sizes[-1])
-            drawn, report = draw_samples(unseen(text, loaded.training, searched), loaded.encode, span, samples)
+            drawn, report = held_out_samples(text, loaded.encode, span, samples, [loaded.training, *searched])
             scored = scored or default_targets(loaded, sizes[0])
             built = {name: TASKS[name](loaded, seed, scored) for name in task_names}
             planned = plan_cells(loaded, settings, sizes, built, drawn)
-            log(f"{text.name}: {report}{' Any text that a table was searched on is left out.' * bool(searched)}")
+            log(f"{text.name}: {report}")
             folder.enter(loaded, drawn, text.name, scored, seed)
             folder.fill(planned, drawn, kernel)
             del loaded, built, planned  # Before the next model loads.
@@ -87,9 +86,3 @@ def check_sampling(samples: int, seed: int) -> None:
         raise UsageError(f"--samples must be from 1 to {MAX_SAMPLES:,}, not {samples}.")
     if seed < 0:
         raise UsageError(f"--seed must be 0 or more, not {seed}.")
-
-
-def searched_text(settings: Sequence[Setting]) -> dict[str, int]:
-    """For each document that any of the tables was searched on, the first character that was."""
-    starts = (pair for setting in settings for pair in setting.method.searched_on().items())
-    return dict(sorted(starts, reverse=True))

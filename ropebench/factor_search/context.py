@@ -10,7 +10,7 @@ from ropebench.data.sources import open_corpus
 from ropebench.errors import UsageError
 from ropebench.evaluation.folder import RunFolder
 from ropebench.evaluation.plan import TASKS, default_targets, plan_cells
-from ropebench.evaluation.sweep import check_sampling, searched_text
+from ropebench.evaluation.sweep import check_sampling
 from ropebench.factor_search.cache import JOURNAL, EvalCache
 from ropebench.factor_search.objective import Objective, TextAndNeedle
 from ropebench.factor_search.splits import Splits, draw_splits
@@ -88,7 +88,9 @@ def open_context(
         raise UsageError(f"{model.name} has no rotary table, so there is no setting to find.")
     log(model.introduction())
     memory.check_length(model, length, gradients=True)
-    splits = draw_splits(corpus, model, length, options.samples, searched_text(starts))
+    splits = draw_splits(
+        corpus, model.encode, length, options.samples, [model.training, *(s.method.source() for s in starts)]
+    )
     task = TextAndNeedle(model, options.seed, default_targets(model, length))
     if (needed := task.minimum_length(splits.test[0])) > min(length, model.geometry.trained_length):
         raise UsageError(f"Needles and text need {needed} tokens or more, in both --length and the trained length.")

@@ -69,7 +69,7 @@ class Refinement:
 
     def _content(self, table: Table) -> dict[str, Any]:
         facts = {"model": self.context.model.name, "length": self.context.length}
-        return table.as_json() | facts | {"searched_on": self.context.splits.searched_on}
+        return table.as_json() | facts | self.context.splits.record
 
     def candidates(self) -> list[Setting]:
         """The start, and the selected table if it is another."""

@@ -78,7 +78,7 @@ def at_multiples(
     context: SearchContext, setting: Setting, multiples: tuple[int, ...] = FACTOR_MULTIPLES
 ) -> list[Setting]:
     """The setting at fixed factors, as a server runs it."""
-    if not setting.method.takes_factor or setting.method.source_hash():
+    if not setting.method.takes_factor or setting.method.source():
         return [setting]
     ratio = max(1, context.length / context.model.geometry.trained_length)
     return [replace(setting, factor=ratio * multiple) for multiple in multiples]

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from ropebench.errors import UsageError
-from ropebench.files import digest, read_json
+from ropebench.files import read_json
 from ropebench.rope.encoding import Encoding
 from ropebench.rope.geometry import Geometry
 from ropebench.rope.method import Method
@@ -36,14 +36,8 @@ class LongRope(Method):
         nested = content.get("rope_scaling") or content.get("rope_parameters")
         return content | (nested if isinstance(nested, dict) else {})
 
-    def source_hash(self) -> str:
-        return digest(self._table)
-
-    def searched_on(self) -> dict[str, int]:
-        documents = self._table.get("searched_on", {})
-        if not isinstance(documents, dict) or not all(isinstance(start, int) for start in documents.values()):
-            raise UsageError(f"{self.file}: searched_on is damaged. Repeat the search to write it again.")
-        return documents
+    def source(self) -> dict[str, Any]:
+        return self._table
 
     def scale(self, geometry: Geometry, factor: float, length: int) -> Encoding:
         table = self._table | ({"attention_factor": self.attention_factor} if self.attention_factor else {})

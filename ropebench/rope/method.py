@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from ropebench.errors import UsageError
 from ropebench.rope.encoding import Encoding
@@ -22,12 +22,8 @@ class Method(ABC):
     @abstractmethod
     def scale(self, geometry: Geometry, factor: float, length: int) -> Encoding: ...
 
-    def source_hash(self) -> str:
-        """A hash of what the method reads beyond its options, if anything."""
-        return ""
-
-    def searched_on(self) -> dict[str, int]:
-        """The documents that the method was fitted to, by identity, each with the first character that was read."""
+    def source(self) -> dict[str, Any]:
+        """The contents of the file that the method reads, if it reads one. A search notes its text there."""
         return {}
 
     def resolve_factor(self, geometry: Geometry, length: int, factor: float | None) -> float:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from ropebench.errors import UsageError
+from ropebench.files import digest
 from ropebench.options import Listed, format_number, parse_base, parse_factor, split
 from ropebench.results.records import NO_POSITIONS, NOT_APPLICABLE
 from ropebench.rope.catalog import format_method, parse_method
@@ -40,7 +41,7 @@ class Setting:
     def label(self) -> str:
         parts = (
             format_method(self.method),
-            self.method.source_hash() and f"#{self.method.source_hash()[:6]}",
+            f"#{digest(self.method.source())[:6]}" if self.method.source() else "",
             self.factor and f"x{format_number(self.factor)}",
             self.base and f"base={format_number(self.base)}",
         )

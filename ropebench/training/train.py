@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from ropebench import terminal
+from ropebench.data.held_out import split_corpus
 from ropebench.data.sources import open_corpus
-from ropebench.data.split import split_corpus
 from ropebench.data.tokenizer import train_tokenizer
 from ropebench.distributed import on_rank_zero, world
 from ropebench.errors import UsageError, choose
