@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+CONSTRAINTS ?= constraints.txt
+PIP_FLAGS ?= --quiet $(CONSTRAINTS:%=--constraint %)
 OUT ?= results/gpu-check
 PUBLISHED = results/published
 # Where the packages are already installed: make study SETUP= RUN=python3
@@ -10,7 +12,7 @@ ROPEBENCH = $(RUN) -m ropebench
 JOBS ?= 2
 SEEDS ?= 0 1 2
 
-.PHONY: sweep test compile-check gpu-check published study searches benchmarks
+.PHONY: sweep test test-newest compile-check gpu-check published study searches benchmarks
 
 # Set up, run the default sweep, and draw it.
 sweep: $(VENV)/.installed
@@ -23,6 +25,11 @@ test: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/pytest -q -n 2
+
+# The same checks in a fresh environment, under the newest versions that pyproject.toml allows.
+test-newest:
+	rm -rf .venv-newest
+	$(MAKE) test VENV=.venv-newest CONSTRAINTS=
 
 # Compile every variant of the kernels for both architectures. Needs no GPU.
 compile-check: $(VENV)/.installed-dev
@@ -89,10 +96,10 @@ benchmarks: $(if $(SETUP),$(VENV)/.installed-dev)
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.installed: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -e .
+$(VENV)/.installed: pyproject.toml $(CONSTRAINTS) | $(BIN)/pip
+	$(BIN)/pip install $(PIP_FLAGS) -e .
 	touch $@
 
-$(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -e '.[dev]'
+$(VENV)/.installed-dev: pyproject.toml $(CONSTRAINTS) | $(BIN)/pip
+	$(BIN)/pip install $(PIP_FLAGS) -e '.[dev]'
 	touch $@ $(VENV)/.installed
