@@ -16,14 +16,13 @@ from pathlib import Path
 
 import gguf
 import numpy as np
-import torch
 from safetensors.numpy import load_file
 
 import ropebench
 from ropebench.data.held_out import unseen
 from ropebench.data.sources import open_corpus
 from ropebench.models.configs import BUNDLED
-from ropebench.models.loading import load_model
+from ropebench.models.loading import ModelOptions, open_model
 from ropebench.rope.settings import parse_setting
 
 LENGTH = 8192
@@ -69,7 +68,8 @@ def server_context(command: list[str], folder: Path) -> int:
 
 
 def main(programs: Path, folder: Path) -> None:
-    model = load_model(None, torch.device("cpu"), torch.float32)
+    backend = open_model(None, ModelOptions(device="cpu"))
+    model = backend.model
     text = next(unseen(open_corpus(None), [])).opening(12 * LENGTH)
     tokens = np.array(model.encode(text)[:LENGTH])
     (folder / "text.txt").write_text(text)
@@ -82,7 +82,7 @@ def main(programs: Path, folder: Path) -> None:
         theirs = float(re.search(r"PPL = ([\d.]+)", log)[1])
         encoding = parse_setting(method, None, "auto").encoding(model, LENGTH)
         # llama-perplexity scores the second half of a chunk.
-        ours = model.score(tokens, np.arange(LENGTH // 2 + 1, LENGTH), encoding, "auto")[0].mean().exp().item()
+        ours = backend.score(tokens, np.arange(LENGTH // 2 + 1, LENGTH), encoding)[0].mean().exp().item()
         context = server_context([str(programs / server), *flags], folder)
         print(f"{method}: ours {ours:.4f}, llama.cpp {theirs:.4f} ({theirs / ours - 1:+.3%}); server context {context}")
 

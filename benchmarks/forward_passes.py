@@ -20,7 +20,7 @@ from benchmarks import peers
 from ropebench.data.held_out import held_out_samples
 from ropebench.data.sources import open_corpus
 from ropebench.models import configs, hardware
-from ropebench.models.loading import load_model
+from ropebench.models.loading import ModelOptions, open_model
 from ropebench.options import format_length, parse_lengths, split
 from ropebench.rope.settings import parse_setting
 from ropebench.tasks.text import Text
@@ -38,7 +38,8 @@ def main() -> None:
     options = vars(parser.parse_args())
     device, dtype = hardware.pick_device(None), hardware.pick_dtype(options["dtype"])
     lengths, location = parse_lengths(options["lengths"]), configs.local_path(options["model"]) or options["model"]
-    ours = load_model(options["model"], device, dtype)
+    backend = open_model(options["model"], ModelOptions(dtype=options["dtype"]))
+    ours = backend.model
     samples, _ = held_out_samples(
         open_corpus(options["corpus"]), ours.encode, lengths[-1], options["samples"], [ours.training]
     )
@@ -59,7 +60,7 @@ def main() -> None:
             for sample in samples:
                 probe = Text(ours, 0, TARGETS).probe(sample, length)
                 started = time.perf_counter()
-                losses[0] += ours.score(probe.tokens, probe.groups[0], encoding, "auto")[0].mean().item()
+                losses[0] += backend.score(probe.tokens, probe.groups[0], encoding)[0].mean().item()
                 between = time.perf_counter()
                 ids = torch.from_numpy(probe.tokens).to(device)
                 losses[1] += peers.tuned(theirs, ids, None, TARGETS)["loss"]

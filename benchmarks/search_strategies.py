@@ -16,13 +16,16 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 import ropebench
-from ropebench.factor_search.context import Options, open_context
+from ropebench.evaluation.prepare import DataOptions
+from ropebench.factor_search.context import SearchOptions, open_context
 from ropebench.factor_search.objective import Table
 from ropebench.factor_search.refine import explore
 from ropebench.files import write_atomically
 from ropebench.models import hardware
+from ropebench.models.loading import ModelOptions
 from ropebench.options import format_length
 from ropebench.report import search_report, style
+from ropebench.results.records import TrailPoint
 from ropebench.rope.settings import parse_setting
 from ropebench.tables import write_csv
 
@@ -42,9 +45,8 @@ def main() -> None:
     asked, trails = parser.parse_args(), {}
     budgets = {"gradient": asked.gradient_budget}
     with tempfile.TemporaryDirectory() as scratch:
-        options = Options(
-            asked.length, asked.model, None, "text", asked.samples, None, "auto", None, None, asked.seed, scratch
-        )
+        data = DataOptions(samples=asked.samples, seed=asked.seed)
+        options = SearchOptions(length=asked.length, model=asked.model, run_with=ModelOptions(), data=data, out=scratch)
         with open_context("search", options, {}) as context:
             model, objective = context.model, context.objective
             start = Table.of(parse_setting(asked.start, None, "auto").table(model, context.length), model.geometry)
@@ -66,11 +68,16 @@ def main() -> None:
         out / "strategies.csv", pd.DataFrame({"strategy": name} | step for name in trails for step in trails[name])
     )
     title = f"Trained at {format_length(model.geometry.trained_length)}, searched at {format_length(context.length)}"
-    title += f" from {asked.start}; {hardware.describe(model.device)}"
+    title += f" from {asked.start}; {hardware.describe(objective.backend.device)}"
     with style.paper():
         figure = Figure((9.2, 3.4))
         for axes, cost in zip(figure.subplots(1, 2, sharey=True), ("seconds", "passes"), strict=True):
-            search_report.draw_trails(axes, {name: trail[1:] for name, trail in trails.items()}, cost, lowest=False)
+            search_report.draw_trails(
+                axes,
+                {name: [TrailPoint(**step) for step in trail[1:]] for name, trail in trails.items()},
+                cost,
+                lowest=False,
+            )
             axes.axhline(trails["gradient"][0]["loss"], color="0.4", linestyle=":", linewidth=1, label="start")
             axes.set_xscale("log")
             style.plain_numbers(axes.xaxis)

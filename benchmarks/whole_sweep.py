@@ -25,15 +25,15 @@ def write_job(options: dict[str, Any], folder: Path) -> tuple[str, float]:
     import ropebench
     from ropebench.data.held_out import held_out_samples
     from ropebench.data.sources import open_corpus
-    from ropebench.evaluation.plan import TASKS
-    from ropebench.models import configs, hardware
-    from ropebench.models.loading import load_model
+    from ropebench.models import configs
+    from ropebench.models.loading import ModelOptions, open_model
     from ropebench.options import parse_lengths, split
-    from ropebench.results.model_results import grids
+    from ropebench.results.model_results import model_results
     from ropebench.results.records import load_run
+    from ropebench.tasks.catalog import TASKS
 
     run, lengths = load_run(folder / "run"), parse_lengths(options["lengths"])
-    model, targets = load_model(options["model"], hardware.pick_device("cpu"), None), run.header["settings"]["targets"]
+    model, targets = open_model(options["model"], ModelOptions(device="cpu")).model, run.header.settings.targets
     samples, _ = held_out_samples(
         open_corpus(options["corpus"]), model.encode, lengths[-1], int(options["samples"]), [model.training]
     )
@@ -44,18 +44,18 @@ def write_job(options: dict[str, Any], folder: Path) -> tuple[str, float]:
         ]
         for length in lengths
     }
-    (grid,), cells, losses, seen = grids(run), [], [], set()
+    (grid,), cells, losses, seen = model_results(run), [], [], set()
     for method, length in ((method, length) for method in ["none", *split(options["methods"])] for length in lengths):
         cell = grid.settings[method][length]
-        if (key := json.dumps([length, cell.encoding])) not in seen:  # No peer is made to repeat an equal cell.
+        if (key := (length, cell.encoding)) not in seen:  # No peer is made to repeat an equal cell.
             seen.add(key)
             overrides = json.loads(ropebench.export(run.folder, length, "transformers", method=method).text)
             cells.append({"length": length, "overrides": overrides})
-            losses.append(grid.mean("perplexity", cell))
+            losses.append(grid.mean(grid.metrics["perplexity"], cell))
     location = str(configs.local_path(options["model"]) or options["model"])
     job = options | {"location": location, "targets": targets, "inputs": inputs, "cells": cells}
     (folder / "job.json").write_text(json.dumps(job))
-    return json.dumps(run.header["machines"][0]), fmean(losses)
+    return json.dumps(vars(run.header.machines[0])), fmean(losses)
 
 
 def main() -> None:

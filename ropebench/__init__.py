@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 __version__ = "0.2.0"
 
+# The public names. Each is imported on first use, so that `--help` and `plot` start without torch.
 if TYPE_CHECKING:
     from ropebench.analysis.decay import decay as decay
     from ropebench.distributed import joined as joined
@@ -17,48 +18,52 @@ if TYPE_CHECKING:
     from ropebench.kernels.inputs import KVCache as KVCache
     from ropebench.kernels.inputs import Placement as Placement
     from ropebench.kernels.rotation import apply_rope as apply_rope
+    from ropebench.models.backend import Probe as Probe
     from ropebench.models.explanation import explain as explain
     from ropebench.models.generation import generate as generate
     from ropebench.models.rotary import RotaryEmbedding as RotaryEmbedding
+    from ropebench.plotting import plot as plot
     from ropebench.plugins import register as register
-    from ropebench.report.plots import plot as plot
+    from ropebench.results.records import Metric as Metric
     from ropebench.rope.catalog import parse_method as parse_method
     from ropebench.rope.encoding import Encoding as Encoding
     from ropebench.rope.encoding import alibi as alibi
     from ropebench.rope.geometry import Geometry as Geometry
     from ropebench.rope.method import Method as Method
-    from ropebench.tasks.task import Probe as Probe
     from ropebench.tasks.task import Task as Task
     from ropebench.training.train import train as train
 
-# Imported on first use, so that `--help` and `plot` start without torch.
-_HOMES = {
-    "UsageError": "errors",
-    "sweep": "evaluation.sweep",
-    "attention": "kernels.attention",
-    "KVCache": "kernels.inputs",
-    "RotaryEmbedding": "models.rotary",
-    "Placement": "kernels.inputs",
-    "apply_rope": "kernels.rotation",
-    "generate": "models.generation",
-    "explain": "models.explanation",
-    "export": "engines.export",
-    "plot": "report.plots",
-    "parse_method": "rope.catalog",
-    "Encoding": "rope.encoding",
-    "alibi": "rope.encoding",
-    "Geometry": "rope.geometry",
-    "train": "training.train",
-    "decay": "analysis.decay",
-    "search": "factor_search.search",
-    "recommend": "factor_search.recommend",
-    "joined": "distributed",
-    "register": "plugins",
-    "Method": "rope.method",
-    "Task": "tasks.task",
-    "Probe": "tasks.task",
+_MODULES = {
+    "analysis.decay": ("decay",),
+    "distributed": ("joined",),
+    "engines.export": ("export",),
+    "errors": ("UsageError",),
+    "evaluation.sweep": ("sweep",),
+    "factor_search.recommend": ("recommend",),
+    "factor_search.search": ("search",),
+    "kernels.attention": ("attention",),
+    "kernels.inputs": ("KVCache", "Placement"),
+    "kernels.rotation": ("apply_rope",),
+    "models.backend": ("Probe",),
+    "models.explanation": ("explain",),
+    "models.generation": ("generate",),
+    "models.rotary": ("RotaryEmbedding",),
+    "plugins": ("register",),
+    "plotting": ("plot",),
+    "results.records": ("Metric",),
+    "rope.catalog": ("parse_method",),
+    "rope.encoding": ("Encoding", "alibi"),
+    "rope.geometry": ("Geometry",),
+    "rope.method": ("Method",),
+    "tasks.task": ("Task",),
+    "training.train": ("train",),
 }
-__all__ = list(_HOMES)
+_HOMES = {name: module for module, names in _MODULES.items() for name in names}
+__all__ = sorted(_HOMES)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
 
 
 def __getattr__(name: str) -> Any:

@@ -28,7 +28,7 @@ class World:
 
     @property
     def is_rank_zero(self) -> bool:
-        """The leader alone reads and writes output folders, so the machines need not share a disk."""
+        """Rank 0 alone reads and writes output folders, so the machines need not share a disk."""
         return self.rank == 0
 
     def fresh_store(self) -> Any:
@@ -67,11 +67,11 @@ def joined() -> Iterator[None]:
 
 
 class _RankZeroFailed(Exception):
-    """The leader has said why."""
+    """Rank 0 has said why."""
 
 
 def on_rank_zero(work: Callable[[], T]) -> T:
-    """Run `work` on the leader alone, and give every rank its result."""
+    """Run `work` on rank 0 alone, and give every rank its result."""
     if world.size == 1:
         return work()
     import torch.distributed as dist

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from ropebench.errors import UsageError
-from ropebench.results.records import SHORT_TEXT
 from ropebench.rope.catalog import METHODS
 from ropebench.rope.method import Method
 
@@ -24,14 +23,14 @@ def register(name: str) -> Callable[[Kind], Kind]:
             if "__dataclass_params__" not in vars(kind):
                 dataclass(frozen=True)(kind)
         else:
-            from ropebench.evaluation.plan import TASKS
+            from ropebench.tasks.catalog import TASKS
             from ropebench.tasks.task import Task
 
             if not issubclass(kind, Task):
                 raise UsageError(f"{kind.__name__} must derive from ropebench.Method or ropebench.Task.")
             table = TASKS
         # One's own may be replaced, as a notebook does on each run of a cell.
-        if name in (SHORT_TEXT, "retrieval") or (name in table and table[name].__module__.startswith("ropebench.")):
+        if name in ("short-text", "retrieval") or (name in table and table[name].__module__.startswith("ropebench.")):
             raise UsageError(f"The name {name} is built in. Choose another.")
         table[name] = kind
         return kind

@@ -41,17 +41,22 @@ def cli(monkeypatch, capsys):
 
 
 @pytest.fixture(scope="session")
-def bundled():
-    from ropebench.models.loading import load_model
+def backend():
+    from helpers import load_model
 
     return load_model(None, torch.device("cpu"), torch.float32)
+
+
+@pytest.fixture(scope="session")
+def bundled(backend):
+    return backend.model
 
 
 @pytest.fixture
 def passes(monkeypatch):
     """A list that gains the input's length at each forward pass of a sweep."""
-    from ropebench.models.model import Model
+    from ropebench.models.local import LocalBackend
 
-    lengths, score = [], Model.score
-    monkeypatch.setattr(Model, "score", lambda self, *args: lengths.append(len(args[0])) or score(self, *args))
+    lengths, score = [], LocalBackend.score
+    monkeypatch.setattr(LocalBackend, "score", lambda self, *args: lengths.append(len(args[0])) or score(self, *args))
     return lengths

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from ropebench.data.held_out import held_out_samples
 from ropebench.data.sources import open_corpus
 from ropebench.models.configs import BUNDLED
+from ropebench.models.loading import ModelOptions, open_model
 
 ROOT = Path(__file__).parents[1]
 TINY = {"size": "tiny", "preset": "quick", "length": 32, "steps": 8, "device": "cpu"}
@@ -54,7 +55,13 @@ def random_model(folder, model_type, **fields):
     return folder
 
 
+def load_model(source, device, dtype, trained_length=None):
+    name = str(dtype).removeprefix("torch.")
+    return open_model(source, ModelOptions(trained_length=trained_length, device=str(device), dtype=name))
+
+
 def default_samples(model, span, count):
+    model = getattr(model, "model", model)
     return held_out_samples(open_corpus(None), model.encode, span, count)[0]
 
 

@@ -6,7 +6,7 @@ import oracle
 import pandas as pd
 import pytest
 import torch
-from helpers import default_samples, plain_transformers, random_model
+from helpers import default_samples, load_model, plain_transformers, random_model
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -15,7 +15,6 @@ from ropebench import Geometry, Placement
 from ropebench.analysis import measured
 from ropebench.kernels.inputs import AttentionInputs
 from ropebench.kernels.sampled_logits import sampled_logits
-from ropebench.models.loading import load_model
 from ropebench.rope import decay
 from ropebench.rope.decay import smallest_safe_base
 
@@ -83,7 +82,7 @@ def test_the_measured_picture_matches_transformers_own_attention_weights():
     model = load_model(folder, torch.device("cpu"), torch.float32)
     samples = default_samples(model, length, 1)
     ours = (
-        measured.measure(model, model.published.encoding(length), samples, "auto")
+        measured.measure(model, model.model.published.encoding(length), samples)
         .set_index(["layer", "quantity", "x"])
         .value
     )

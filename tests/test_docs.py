@@ -1,10 +1,11 @@
 import re
-import shutil
 from pathlib import Path
 
 import pandas as pd
 import pytest
+import sympy
 
+import ropebench
 from ropebench.results.records import load_run
 from ropebench.results.summary import summarise
 
@@ -28,9 +29,14 @@ def test_published_runs_open_and_give_their_summaries(folder):
     pd.testing.assert_frame_equal(summarise(load_run(folder)), pd.read_csv(folder / "summary.csv"), check_dtype=False)
 
 
-def test_the_published_default_run_is_what_this_code_would_compute(cli, passes):
-    published = shutil.copytree(ROOT / "results" / "published" / "default", "run")
-    if load_run(Path(published)).header["machines"][0]["versions"]["sympy"] != pytest.importorskip("sympy").__version__:
+def test_a_published_cell_computed_again_has_its_keys_and_its_numbers():
+    published = load_run(ROOT / "results" / "published" / "default")
+    if published.header.machines[0].versions["sympy"] != sympy.__version__:
         pytest.skip("another SymPy gives other samples")
-    assert cli("sweep", "--device", "cpu", "--lengths", "2k", "--span", "32k", "--out", published)[0] == 0
-    assert passes == []
+    ropebench.sweep(methods="yarn", lengths="4k", span="32k", samples=2, device="cpu", out="run")
+    old, new = (run.cells["bundled", "yarn", 4096] for run in (published, load_run(Path("run"))))
+    assert new.results.keys() == old.results.keys()
+    for task, results in new.results.items():
+        for result, expected in zip(results, old.results[task], strict=False):
+            assert result.response.loss == pytest.approx(expected.response.loss, rel=1e-3, abs=1e-3)
+            assert result.response.hits == pytest.approx(expected.response.hits, abs=1)

@@ -96,9 +96,9 @@ def test_of_a_tie_the_lowest_short_context_cost_is_taken(run, tmp_path):
     edited.save_header()
     for cell in list(edited.cells.values()):
         for result in cell.results["text"]:
-            result["loss"] = [10.0 if cell.method in ("linear", "yarn") else 90.0]
+            result.scores["perplexity"][0] = [10.0 if cell.method in ("linear", "yarn") else 90.0]
         for result in cell.results["short-text"]:
-            result["loss"] = [{"yarn x2": 91.0, "ntk": 0.0}.get(cell.setting, 99.0)]
+            result.scores["short_context_cost"][0] = [{"yarn x2": 91.0, "ntk": 0.0}.get(cell.setting, 99.0)]
         edited.save_cell(cell)
     result = ropebench.export(tmp_path, 256, "transformers")
     assert result.setting == "yarn x2"

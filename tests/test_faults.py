@@ -13,12 +13,11 @@ import oracle
 import pandas as pd
 import pytest
 import torch
-from helpers import ROOT, SMALL, SMALL_FLAGS, default_samples, random_model
+from helpers import ROOT, SMALL, SMALL_FLAGS, default_samples, load_model, random_model
 
 import ropebench
 from ropebench import Placement, UsageError
 from ropebench.models import chunking, memory, small
-from ropebench.models.loading import load_model
 from ropebench.results.records import load_run
 
 KILLED = SMALL | {"methods": "ntk,yarn,linear,llama3,rerope", "samples": 3}
@@ -94,7 +93,7 @@ def test_a_pass_that_runs_out_of_memory_is_retried_in_smaller_pieces(monkeypatch
 def test_smaller_pieces_do_not_change_a_pretrained_models_scores(kind):
     model = load_model(random_model(Path(kind), kind), torch.device("cpu"), torch.float32)
     inputs, widths = (
-        (default_samples(model, 300, 1)[0].tokens, np.arange(1, 300), model.published.encoding(300), "auto"),
+        (default_samples(model, 300, 1)[0].tokens, np.arange(1, 300), model.model.published.encoding(300)),
         [],
     )
     whole, _ = model.score(*inputs)
@@ -144,10 +143,10 @@ def test_a_model_that_accelerate_has_spread_gives_the_same_losses_and_gradients(
 
     def losses_and_gradient():
         model = load_model(folder, oracle.DEVICE, torch.float32)
-        placement = Placement(model.published.encoding(99), 99, model.device)
+        placement = Placement(model.model.published.encoding(99), 99, model.device)
         speeds = placement.near.frequencies.clone().requires_grad_()
         placement.vary(speeds, speeds.new_ones(()))
-        losses, _ = model.losses(np.arange(100), np.arange(50, 100), placement, "auto")
+        losses, _ = model.losses(np.arange(100), np.arange(50, 100), placement)
         return losses, torch.autograd.grad(losses.mean(), speeds)[0]
 
     expected = losses_and_gradient()
@@ -159,8 +158,8 @@ def test_a_model_that_accelerate_has_spread_gives_the_same_losses_and_gradients(
 @pytest.mark.parametrize(
     "damage",
     [
-        lambda cell: cell["results"]["text"][0]["loss"].clear(),
-        lambda cell: cell["results"]["text"][0].update(loss=[None]),
+        lambda cell: cell["results"]["text"][0]["response"]["loss"].clear(),
+        lambda cell: cell["results"]["text"][0]["response"].update(loss=[None]),
         lambda cell: cell["results"].update(text=[]),
         lambda cell: cell.update(length="long"),
         lambda cell: cell.update(encoding={}),

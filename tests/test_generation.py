@@ -2,21 +2,20 @@ import numpy as np
 import oracle
 import pytest
 import torch
-from helpers import default_samples, random_model, write_json
+from helpers import default_samples, load_model, random_model, write_json
 
 import ropebench
 from ropebench import KVCache, Placement
 from ropebench.models.generation import decode
-from ropebench.models.loading import load_model
 from ropebench.rope.catalog import METHODS
 from ropebench.rope.settings import parse_setting
 
 
 def assert_cache_changes_nothing(model, method, ids, kernel="auto"):
     """From a prompt within the trained length of 64 to well past it."""
-    encoding = parse_setting(method, None, "auto").encoding(model, len(ids))
+    encoding = parse_setting(method, None, "auto").encoding(model.model, len(ids))
     tokens, placement = torch.tensor(ids[None], device=model.device), Placement(encoding, len(ids), model.device)
-    caches = [KVCache(len(ids)) for _ in range(model.config["num_hidden_layers"])]
+    caches = [KVCache(len(ids)) for _ in range(model.model.config.num_hidden_layers)]
     steps = [
         model.network(piece, 1, placement, kernel, caches) for piece in tokens.split([60] + [1] * (len(ids) - 60), 1)
     ]
@@ -40,11 +39,11 @@ def test_cached_decoding_of_pretrained_models(tmp_path, model_type, method):
     assert_cache_changes_nothing(model, method, np.arange(100, 180))
 
 
-def test_greedy_decoding_picks_what_scoring_ranks_first(bundled):
+def test_greedy_decoding_picks_what_scoring_ranks_first(bundled, backend):
     prompt = default_samples(bundled, 100, 1)[0].tokens.tolist()
     encoding = bundled.published.encoding(120)
-    (new,) = decode(bundled, [prompt], encoding, 20, "auto")
-    assert bundled.score(np.array(prompt + new), np.arange(100, 120), encoding, "auto")[1].all()
+    (new,) = decode(backend, [prompt], encoding, 20)
+    assert backend.score(np.array(prompt + new), np.arange(100, 120), encoding)[1].all()
 
 
 @pytest.mark.parametrize("options", [{"method": "yarn"}, {"method": "rerope", "temperature": 0.8}, {"method": "crop"}])

@@ -10,14 +10,13 @@ import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import TINY, default_samples, transformers_perplexity, value, write_text
+from helpers import TINY, default_samples, load_model, transformers_perplexity, value, write_text
 from hypothesis import given
 from hypothesis import strategies as st
 
 import ropebench
 from ropebench import Encoding, Geometry, Placement, UsageError
 from ropebench.models.generation import decode
-from ropebench.models.loading import load_model
 from ropebench.models.positions import NAMES, Position
 from ropebench.models.small import Shape, Transformer
 from ropebench.results import summary
@@ -138,9 +137,9 @@ def test_only_plain_rope_passes_for_a_llama_and_each_decodes(grid, name):
         with pytest.raises((ValueError, OSError)):
             loader.from_pretrained(folder)
     model, prompt = load_model(folder, CPU, torch.float32), [5, 9, 200, 31]
-    encoding = model.adapt(model.published.encoding(32))
-    tokens = np.array(prompt + decode(model, [prompt, [1] * 9], encoding, 8, "auto")[0])
-    assert model.score(tokens, np.arange(4, 12), encoding, "auto")[1].all()
+    encoding = model.model.adapt(model.model.published.encoding(32))
+    tokens = np.array(prompt + decode(model, [prompt, [1] * 9], encoding, 8)[0])
+    assert model.score(tokens, np.arange(4, 12), encoding)[1].all()
 
 
 def test_a_folder_of_models_gives_one_table_with_pooled_seeds_and_statuses(grid):
@@ -230,8 +229,8 @@ def test_a_diverging_run_stops_and_keeps_its_last_good_checkpoint(cli):
     assert status == 2 and "Training diverged at step" in messages and "m/last-good" in messages
     assert not Path("m/config.json").exists() and Path("m/curve.csv").exists()
     model = load_model("m/last-good", CPU, torch.float32)
-    tokens = np.array(model.encode("line 5 has 5 words\n" * 3))
-    assert model.score(tokens, np.arange(1, len(tokens)), model.published.encoding(32), "auto")[0].mean() < 10
+    tokens = np.array(model.model.encode("line 5 has 5 words\n" * 3))
+    assert model.score(tokens, np.arange(1, len(tokens)), model.model.published.encoding(32))[0].mean() < 10
 
 
 @pytest.mark.kernels

@@ -5,12 +5,19 @@ import sys
 
 import pytest
 import torch
-from helpers import ARCHITECTURES, default_samples, plain_transformers, random_model, transformers_perplexity, value
+from helpers import (
+    ARCHITECTURES,
+    default_samples,
+    load_model,
+    plain_transformers,
+    random_model,
+    transformers_perplexity,
+    value,
+)
 from tokenizers import Tokenizer, processors
 
 import ropebench
 from ropebench import Placement, UsageError
-from ropebench.models.loading import load_model
 from ropebench.rope.settings import parse_setting
 
 CPU = torch.device("cpu")
@@ -20,7 +27,7 @@ LLAMA3 |= {"original_max_position_embeddings": 64}
 
 
 def logits(model, method, factor="auto"):
-    placement = Placement(parse_setting(method, None, factor).encoding(model, 200), 200, CPU)
+    placement = Placement(parse_setting(method, None, factor).encoding(model.model, 200), 200, CPU)
     return model.network.logits(model.network(TOKENS, 50, placement, "auto", ()))
 
 
@@ -91,8 +98,8 @@ def test_partial_rotation_and_a_bos_are_found(tmp_path):
     tokenizer.post_processor = processors.TemplateProcessing("Ā $A", special_tokens=[("Ā", 188)])
     tokenizer.save(str(folder / "tokenizer.json"))
     model = load_model(folder, CPU, torch.float32)
-    assert (model.geometry.rotary_dim, model.bos) == (96, 188)
-    assert 188 not in model.encode("text") and 188 not in model.ordinary_tokens
+    assert (model.model.geometry.rotary_dim, model.model.bos) == (96, 188)
+    assert 188 not in model.model.encode("text") and 188 not in model.model.ordinary_tokens
 
 
 @pytest.mark.parametrize(

@@ -52,13 +52,13 @@ def test_a_lost_rank_loses_no_finished_cell():
     while not list(Path("run/cells").glob("*.json")):
         assert launcher.poll() is None, launcher.stderr.read()
         time.sleep(0.01)
-    saved = {result["key"] for cell in load_run(Path("run")).cells.values() for result in cell.passes()}
+    saved = {key for cell in load_run(Path("run")).cells.values() for key, _ in cell.responses()}
     next(p for p in psutil.Process(launcher.pid).children() if p.environ().get("RANK") == "1").send_signal(
         signal.SIGKILL
     )
     launcher.communicate(timeout=120)
     assert launcher.returncode != 0
-    assert saved <= {result["key"] for cell in load_run(Path("run")).cells.values() for result in cell.passes()}
+    assert saved <= {key for cell in load_run(Path("run")).cells.values() for key, _ in cell.responses()}
     for out in ("run", "whole"):
         ropebench.sweep(**options, out=out)
     same_summary("run", "whole")

@@ -4,18 +4,20 @@ import math
 import xml.etree.ElementTree as ET
 from dataclasses import asdict
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
+from helpers import write_json
 from scipy import stats
 
 import ropebench
 from ropebench import Geometry, parse_method, tables
 from ropebench.report import sweep_plots
 from ropebench.results import summary
-from ropebench.results.model_results import grids
-from ropebench.results.records import FORMAT, Cell, Run
+from ropebench.results.model_results import model_results
+from ropebench.results.records import load_run
 from ropebench.results.verdict import Verdict
 from ropebench.rope.config import RopeConfig
 
@@ -29,9 +31,11 @@ def cell(setting, length, loss, hits=8, nll=0.1, model="m"):
     text = [{"key": "k", "loss": [10 * x], "hits": [0], "tokens": [10], "bytes": 30} for x in losses]
     needle = [{"key": "k", "loss": [8 * x], "hits": [hits], "tokens": [8]} for x in nlls]
     method, _, base = setting.partition(" base=")
-    encoding = asdict(parse_method(method).encode(GEOMETRY, length))
+    encoding = parse_method(method).encode(GEOMETRY, length).as_dict()
     results = {"text": text, "short-text": text, "needle": needle}
-    return Cell(model, setting, length, method, float(base or 1e4), 1.0, False, encoding, encoding, results)
+    where = {"model": model, "setting": setting, "length": length, "method": method, "base": float(base or 1e4)}
+    encodings = {"factor": 1.0, "fixed_factor": False, "encoding": encoding, "short_encoding": encoding}
+    return SimpleNamespace(**where, **encodings, results=results, failures={}, unfinished=[])
 
 
 def make_run(*cells, corpus="c"):
@@ -41,11 +45,11 @@ def make_run(*cells, corpus="c"):
     entry |= {"config": {"model_type": "llama", "nested": False, "layout": "half", "max_position_embeddings": 1024}}
     entry |= {"samples": [{"document": "d", "hash": "0"}]}
     models = {item.model: entry | {"source": item.model} for item in cells}
-    run = Run(Path(), {"format": FORMAT, "settings": settings, "models": models}, {})
-    run.save_header()
-    for item in cells:
-        run.save_cell(item)
-    return run
+    write_json(Path("run.json"), {"format": 1, "settings": settings, "models": models})
+    Path("cells").mkdir(exist_ok=True)
+    for number, item in enumerate(cells):
+        write_json(Path("cells", f"{number}.json"), vars(item))
+    return load_run(Path())
 
 
 def rows(*cells):
@@ -53,12 +57,17 @@ def rows(*cells):
 
 
 def verdict(*cells):
-    return Verdict(grids(make_run(*cells))[0])
+    return Verdict(model_results(make_run(*cells))[0])
 
 
 def test_loss_is_a_ratio_of_sums_not_a_mean_of_means():
     uneven = cell("none", 1024, 1)
-    uneven.results = {"text": [{"loss": [7], "tokens": [7], "bytes": 7}, {"loss": [6], "tokens": [2], "bytes": 6}]}
+    uneven.results = {
+        "text": [
+            {"key": "a", "hits": [0], "loss": [7], "tokens": [7], "bytes": 7},
+            {"key": "b", "hits": [0], "loss": [6], "tokens": [2], "bytes": 6},
+        ]
+    }
     table = rows(uneven)
     assert table.value["none", 1024, "perplexity"] == pytest.approx(4.239496)
     assert table.value["none", 1024, "bits_per_byte"] == pytest.approx(1 / math.log(2))
@@ -93,7 +102,7 @@ def test_ranking_is_by_retrieval_within_ten_percent_of_the_best_perplexity():
         cell("yarn", 2048, 2.05, nll=0.501 + NOISE),
         cell("linear", 2048, 2.10, nll=0.0),
     )
-    ranking = judged.rank(judged.grid.at(2048))
+    ranking = judged.rank(judged.results.at(2048))
     assert [item.setting for item in ranking.order] == ["ntk", "yarn", "none", "linear"]
     assert judged.sentence(2048) == (
         "2k: ntk is best, tied with yarn. Against crop it is worse on perplexity and better on retrieval."
@@ -166,8 +175,10 @@ def test_names_stay_text_everywhere(capsys):
 
 
 def test_a_method_keeps_its_colour():
-    alone = sweep_plots.drawn_settings(verdict(cell("yarn", 1024, 1)).grid)
-    among = sweep_plots.drawn_settings(verdict(*(cell(s, 1024, 1) for s in ("ntk", "yarn", "yarn:beta_fast=8"))).grid)
+    alone = sweep_plots.drawn_settings(verdict(cell("yarn", 1024, 1)).results)
+    among = sweep_plots.drawn_settings(
+        verdict(*(cell(s, 1024, 1) for s in ("ntk", "yarn", "yarn:beta_fast=8"))).results
+    )
     assert (
         alone["yarn"]["color"] == among["yarn"]["color"] == among["yarn:beta_fast=8"]["color"] != among["ntk"]["color"]
     )

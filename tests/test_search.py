@@ -10,7 +10,7 @@ import oracle
 import pandas as pd
 import pytest
 import torch
-from helpers import default_samples, random_model, transformers_perplexity, value, write_books
+from helpers import default_samples, load_model, random_model, transformers_perplexity, value, write_books
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -23,8 +23,7 @@ from ropebench.factor_search.cache import EvalCache
 from ropebench.factor_search.objective import Losses, Objective, Table, TextAndNeedle
 from ropebench.factor_search.splits import draw_splits
 from ropebench.models.configs import BUNDLED
-from ropebench.models.loading import load_model
-from ropebench.models.model import Model
+from ropebench.models.local import LocalBackend
 from ropebench.results.records import load_run
 
 # Taken to be trained at 256, the bundled model is slowed for no reason, and a search has much to undo.
@@ -40,8 +39,8 @@ def search(**options):
 def test_the_gradient_is_the_slope_of_the_loss(kind):
     source = kind if kind == "bundled" else random_model(Path(kind), kind, initializer_range=0.1)
     model = load_model(source, oracle.DEVICE, torch.float32)
-    objective = Objective(TextAndNeedle(model, 0, 64), 300, "auto", EvalCache(Path(), {}))
-    sample, pairs = default_samples(model, 300, 1)[0], len(model.geometry.pairs)
+    objective = Objective(model, TextAndNeedle(model.model, 0, 64), 300, EvalCache(Path(), {}))
+    sample, pairs = default_samples(model, 300, 1)[0], len(model.model.geometry.pairs)
     logs = np.append(np.linspace(0, 1, pairs), 0.1)
 
     def table(step):
@@ -60,8 +59,8 @@ def test_needles_out_of_reach_do_not_drown_the_text():
     assert Losses(4.0, 16.0).total < Losses(4.2, 14.0).total
 
 
-def test_a_backward_pass_keeps_little_more_than_each_layers_input(bundled):
-    objective, kept = Objective(TextAndNeedle(bundled, 0, 16), 1024, "auto", EvalCache(Path(), {})), []
+def test_a_backward_pass_keeps_little_more_than_each_layers_input(bundled, backend):
+    objective, kept = Objective(backend, TextAndNeedle(bundled, 0, 16), 1024, EvalCache(Path(), {})), []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.numel()) or x, lambda x: x):
         objective.gradient(Table((1.0,) * 32, 1.0), default_samples(bundled, 1024, 1)[0])
     assert sum(kept) < 8 * 1024 * 128  # Keeping every activation would take over 100 times the length by the width.
@@ -114,7 +113,7 @@ def test_a_searched_table_sweeps_and_exports_to_transformers(cli, bundled):
 
 @pytest.mark.parametrize("strategy", list(strategies.STRATEGIES))
 def test_an_interrupted_search_repeats_nothing_and_ends_the_same(monkeypatch, strategy):
-    calls, losses = [], Model.losses
+    calls, losses = [], LocalBackend.losses
 
     def counted(*args):
         calls.append(1)
@@ -122,7 +121,7 @@ def test_an_interrupted_search_repeats_nothing_and_ends_the_same(monkeypatch, st
             raise KeyboardInterrupt
         return losses(*args)
 
-    monkeypatch.setattr(Model, "losses", counted)
+    monkeypatch.setattr(LocalBackend, "losses", counted)
     stop = None
     whole, total = search(strategy=strategy, out="whole"), len(calls)
     calls.clear()
@@ -180,7 +179,7 @@ def test_a_later_sweep_skips_the_searched_text_under_any_name():
     ropebench.sweep(
         methods=f"longrope:file={result.table}", corpus="renamed", lengths=512, samples=99, tasks="text", out="later"
     )
-    assert {s["document"] for s in load_run(Path("later")).header["models"]["bundled"]["samples"]} == {
+    assert {s.document for s in load_run(Path("later")).header.models["bundled"].samples} == {
         "00.txt",
         "01.txt",
     }
@@ -191,7 +190,7 @@ def test_a_search_that_goes_on_from_another_avoids_that_ones_text_too():
     second = search(
         corpus="books", start=f"longrope:file={first.table}", factors=None, samples=4, budget=12, out="next"
     )
-    assert {s["document"] for s in load_run(Path("next")).header["models"]["bundled"]["samples"]} == {"00.txt"}
+    assert {s.document for s in load_run(Path("next")).header.models["bundled"].samples} == {"00.txt"}
     assert len(json.loads(second.table.read_text())["searched_on"]) == 7
 
 
@@ -234,13 +233,13 @@ def test_recommend_keeps_to_one_engine(brief):
 
 
 def test_recommend_says_when_nothing_works(brief, monkeypatch):
-    score = Model.score
+    score = LocalBackend.score
 
     def fails_when_long(self, tokens, *rest):
         losses, hits = score(self, tokens, *rest)
         return losses + (len(tokens) > 512), hits
 
-    monkeypatch.setattr(Model, "score", fails_when_long)
+    monkeypatch.setattr(LocalBackend, "score", fails_when_long)
     result = brief(length=600, engine="llama.cpp")
     assert (result.works, result.longest) == (False, 512)
     assert "works at 600" in result.sections[0].blocks[1] and "that works is 512" in result.sections[0].blocks[1]
@@ -248,13 +247,13 @@ def test_recommend_says_when_nothing_works(brief, monkeypatch):
 
 @pytest.mark.parametrize("minutes", [0.5, 1.5, 3])
 def test_recommend_keeps_to_its_budget_on_a_clock_of_one_second_a_pass(monkeypatch, minutes):
-    now, losses = [0.0], Model.losses
+    now, losses = [0.0], LocalBackend.losses
 
     def timed(self, tokens, *rest):
         now[0] += len(tokens) / 512 * (4 if torch.is_grad_enabled() else 1)
         return losses(self, tokens, *rest)
 
-    monkeypatch.setattr(Model, "losses", timed)
+    monkeypatch.setattr(LocalBackend, "losses", timed)
     for name in ("monotonic", "perf_counter"):
         monkeypatch.setattr(time, name, lambda: now[0])
     if minutes < 1:

@@ -12,7 +12,7 @@ import ropebench
 from ropebench import UsageError
 from ropebench.files import claim
 from ropebench.models.configs import BUNDLED
-from ropebench.models.model import Model
+from ropebench.models.local import LocalBackend
 
 
 def sweep(**options):
@@ -54,7 +54,7 @@ def test_only_what_is_missing_is_computed(passes):
 
 @pytest.mark.parametrize("allowed", [0, 1, 6, 13])
 def test_an_interrupted_sweep_loses_no_pass(monkeypatch, passes, allowed):
-    expected, score = sweep(out="whole"), Model.score
+    expected, score = sweep(out="whole"), LocalBackend.score
     total = len(passes)
     passes.clear()
 
@@ -64,16 +64,18 @@ def test_an_interrupted_sweep_loses_no_pass(monkeypatch, passes, allowed):
         return score(*args)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Model, "score", interrupted)
+        patch.setattr(LocalBackend, "score", interrupted)
         sweep()
     pd.testing.assert_frame_equal(sweep(), expected)
     assert len(passes) == total
 
 
 def test_running_out_of_memory_is_a_status_and_is_tried_again(monkeypatch):
-    score = Model.score
+    score = LocalBackend.score
     with monkeypatch.context() as patch:
-        patch.setattr(Model, "score", lambda self, *a: torch.empty(2**50) if len(a[0]) > 256 else score(self, *a))
+        patch.setattr(
+            LocalBackend, "score", lambda self, *a: torch.empty(2**50) if len(a[0]) > 256 else score(self, *a)
+        )
         summary = sweep(methods="yarn")
     failed = summary[summary.status != "ok"]
     assert set(failed.status) == {"out-of-memory"} and failed.value.isna().all()

@@ -1,3 +1,4 @@
+import math
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -9,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ropebench import Encoding
+from ropebench.results.records import Response
 from ropebench.tasks.needle import NeedleTask
 from ropebench.tasks.passkey import Passkey
 from ropebench.tasks.text import Text
@@ -37,7 +39,8 @@ def test_every_length_scores_the_same_text(bundled, sample):
     for length in (101, 777, 2048):
         probe = Text(bundled, 0, 100).probe(sample, length)
         assert probe.tokens[probe.groups[0]].tolist() == sample.tokens[-100:].tolist()
-        assert probe.bytes == len(bundled.tokenizer.decode(sample.tokens[-100:].tolist()).encode())
+        scores = Text(bundled, 0, 100).score(sample, probe, Response([math.log(2)], [0], [100]))
+        assert scores["bits_per_byte"] == (1, len(bundled.tokenizer.decode(sample.tokens[-100:].tolist()).encode()))
 
 
 @given(length=st.integers(192, 2048), seed=st.integers(0, 99))
@@ -65,14 +68,14 @@ def test_passkeys_are_stated_in_order_of_depth_and_asked_for_at_the_end(bundled,
     assert depths == sorted(depths)
 
 
-def test_targets_are_not_off_by_one(bundled):
+def test_targets_are_not_off_by_one(backend):
     class Network(SimpleNamespace):
         def __call__(self, tokens, last, *rest):
             return tokens[:, -last:, None]
 
     tokens, scored = np.arange(50), np.array([1, 20, 49])
     uniform = Network(logits=lambda states: torch.zeros(len(states), 2048))
-    losses, _ = replace(bundled, network=uniform).score(tokens, scored, Encoding(()), "auto")
+    losses, _ = replace(backend, network=uniform).score(tokens, scored, Encoding(()))
     assert losses.exp().tolist() == pytest.approx([2048] * 3)
     counting = Network(logits=lambda states: torch.eye(2048)[states[:, 0] + 1])
-    assert replace(bundled, network=counting).score(tokens, scored, Encoding(()), "auto")[1].all()
+    assert replace(backend, network=counting).score(tokens, scored, Encoding(()))[1].all()

@@ -4,13 +4,12 @@ import numpy as np
 import oracle
 import pytest
 import torch
-from helpers import TINY, plain_transformers, write_text
+from helpers import TINY, load_model, plain_transformers, write_text
 from hypothesis import given
 from hypothesis import strategies as st
 
 import ropebench
 from ropebench import Placement, UsageError
-from ropebench.models.loading import load_model
 from ropebench.training import loop
 from ropebench.training.batches import IGNORED, make_batch
 from ropebench.training.recipe import Stage, make_recipe
@@ -35,9 +34,9 @@ def test_a_checkpoint_with_grouped_heads_is_a_llama(train):
     assert curve(folder)[-1] < curve(folder)[1]
     ours, text = load_model(folder, CPU, torch.float32), "line 5 has 2 wörds\n" * 4
     ids = transformers.AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt").input_ids
-    assert ids[0].tolist() == ours.encode(text)
-    assert (ours.geometry.base, ours.geometry.trained_length) == (5e5, 32)
-    placement = Placement(ours.published.encoding(32), ids.shape[1], CPU)
+    assert ids[0].tolist() == ours.model.encode(text)
+    assert (ours.model.geometry.base, ours.model.geometry.trained_length) == (5e5, 32)
+    placement = Placement(ours.model.published.encoding(32), ids.shape[1], CPU)
     logits = ours.network.logits(ours.network(ids, ids.shape[1], placement, "auto"))
     torch.testing.assert_close(logits, plain_transformers(folder, {})(ids).logits, atol=1e-4, rtol=1e-4)
 

@@ -10,7 +10,7 @@ from ropebench.files import check_writable, claim, digest, slug, write_atomicall
 from ropebench.options import Listed, format_length, parse_length
 from ropebench.report import style
 from ropebench.results.records import RUN
-from ropebench.rope.settings import CROP, parse_settings
+from ropebench.rope.settings import CROPPED, parse_settings
 from ropebench.tables import Section, markdown, write_csv
 
 MAX_SETTINGS = 18
@@ -45,7 +45,7 @@ def decay(
 ) -> Decay:
     """The options are those of the command. With no model this needs neither torch nor text."""
     settings = list(dict.fromkeys(parse_settings(methods, bases, factors)))
-    if len(settings) > MAX_SETTINGS or CROP in settings:
+    if len(settings) > MAX_SETTINGS or CROPPED in settings:
         raise UsageError(f"decay draws up to {MAX_SETTINGS} settings, and crop, which changes no score, is not one.")
     size = None if length is None else parse_length(length, "--length")
     check_writable(Path("results" if out is None else out))
@@ -62,15 +62,17 @@ def decay(
         subject = f"{geometry.rotary_dim}"
     else:
         from ropebench.analysis import measured
-        from ropebench.models import hardware
-        from ropebench.models.loading import load_model
+        from ropebench.evaluation.prepare import DataOptions, prepare
+        from ropebench.models.loading import ModelOptions
 
         if head_dim is not None or correlation is not None:
             raise UsageError("--head-dim and --correlation describe an imagined model. Leave them out with --model.")
-        kernel, target, precision = hardware.pick(kernel, device, dtype)
-        loaded = load_model(model, target, precision, trained_length)
+        options = ModelOptions(trained_length=trained_length, kernel=kernel, device=device, dtype=dtype)
+        data = DataOptions(corpus=corpus, field=field, samples=samples)
+        prepared = prepare(model, options, data, [setting.method.source() for setting in settings])
+        loaded = prepared.backend.model
         size = size or DEFAULT_MULTIPLE * loaded.geometry.trained_length
-        name, picture = "attention", measured.picture(loaded, settings, size, corpus, field, samples, kernel)
+        name, picture = "attention", measured.picture(prepared, settings, size, samples)
         subject = slug(loaded.name.rpartition("/")[2])
     curves, section, draw = picture
     mark = digest([section.title, [setting.label for setting in settings], correlation, samples])[:6]

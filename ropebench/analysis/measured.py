@@ -1,7 +1,6 @@
 """What attention really does against distance and position, from a sample of a model's queries."""
 
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -9,24 +8,21 @@ import torch
 from torch import Tensor
 
 from ropebench.analysis.theory import Picture
-from ropebench.data.held_out import held_out_samples
 from ropebench.data.samples import Sample
-from ropebench.data.sources import open_corpus
 from ropebench.errors import UsageError
-from ropebench.evaluation.sweep import check_sampling
+from ropebench.evaluation.prepare import Prepared
 from ropebench.kernels import dispatch
 from ropebench.kernels.inputs import AttentionInputs
 from ropebench.kernels.sampled_logits import sampled_logits
-from ropebench.models import memory
-from ropebench.models.model import Model
+from ropebench.models.backend import window
+from ropebench.models.local import LocalBackend
 from ropebench.options import format_length
 from ropebench.report import attention_plots, style
 from ropebench.rope.catalog import format_method
 from ropebench.rope.encoding import Encoding
 from ropebench.rope.settings import Setting
 from ropebench.tables import Section
-from ropebench.tasks.task import window
-from ropebench.terminal import log, progress
+from ropebench.terminal import progress
 
 MIN_LENGTH = 64
 POSITION_BINS, QUERIES_PER_BIN, LOSSES_PER_BIN = 32, 8, 256
@@ -80,39 +76,30 @@ class _Tally:
         ]
 
 
-def measure(model: Model, encoding: Encoding, samples: list[Sample], kernel: str) -> pd.DataFrame:
+def measure(backend: LocalBackend, encoding: Encoding, samples: list[Sample]) -> pd.DataFrame:
     """Layers count from 1. The loss belongs to no layer, and has the number 0."""
     tally = _Tally(len(samples[0].tokens))
     scored = tally.spread(LOSSES_PER_BIN)
     for sample in samples:
         tally.layer = 0
         with dispatch.observing(tally.observe):
-            losses, _ = model.score(window(sample.tokens, tally.length, model.bos), scored.numpy(), encoding, kernel)
+            losses, _ = backend.score(window(sample.tokens, tally.length, backend.model.bos), scored.numpy(), encoding)
         tally.by_position(0, "loss", scored, losses)
     return pd.DataFrame(tally.rows(), columns=["layer", "quantity", "x", "value"])
 
 
-def picture(
-    model: Model, settings: list[Setting], length: int, corpus: str | Path | None, field: str, count: int, kernel: str
-) -> Picture:
-    check_sampling(count, 0)
+def picture(prepared: Prepared, settings: list[Setting], length: int, count: int) -> Picture:
+    model, text = prepared.backend.model, prepared.corpus
     if length < MIN_LENGTH:
         raise UsageError(f"With --model, --length must be {MIN_LENGTH} or more.")
-    log(model.introduction())
-    memory.check_length(model, length)
     skipped = [f"{s.label}: {status}." for s in settings if (status := s.unsupported_reason(model, length))]
     if not (settings := [setting for setting in settings if not setting.unsupported_reason(model, length)]):
         raise UsageError(f"{model.name} can run none of these at {format_length(length)}. {' '.join(skipped)}")
-    text = open_corpus(corpus, field)
-    samples, report = held_out_samples(
-        text, model.encode, length, count, [model.training, *(s.method.source() for s in settings)]
-    )
-    log(f"{text.name}: {report}")
-    tables = []
+    samples, tables = prepared.draw(length, count), []
     with progress(len(settings)) as advance:
         for setting in settings:
             tables.append(
-                measure(model, setting.encoding(model, length), samples, kernel).assign(setting=setting.label)
+                measure(prepared.backend, setting.encoding(model, length), samples).assign(setting=setting.label)
             )
             advance(1, setting.label)
     curves = pd.concat(tables, ignore_index=True)[["setting", "layer", "quantity", "x", "value"]]

@@ -42,7 +42,7 @@ def search(
     table = ropebench.search(**context.params).table
     run = load_run(table.parent)
     tables.show(summary.sections(run))
-    log(search_report.usage(table, run.header["settings"]["span"]))
+    log(search_report.usage(table, run.header.settings.span))
 
 
 def recommend(

@@ -6,9 +6,8 @@ from pathlib import Path
 from ropebench.engines.formats import ENGINES, written
 from ropebench.errors import UsageError, choose
 from ropebench.options import format_length, parse_length
-from ropebench.results.model_results import ModelResults, grids
+from ropebench.results.model_results import ModelResults, model_results
 from ropebench.results.records import BEST, CROP, RUN, Cell, load_run, read_search
-from ropebench.results.statistics import format_estimate
 from ropebench.results.verdict import Verdict
 from ropebench.rope.catalog import format_method, parse_method
 
@@ -32,19 +31,19 @@ def export(
     """The run's best setting at this length, or that method's. One that the engine cannot run exactly is refused."""
     engine, size = choose("engine", to, ENGINES), parse_length(length, "--length")
     if Path(folder).is_file() and Path(folder).name == BEST:  # A search measures its table in the run beside it.
-        folder, method = Path(folder).parent, method or read_search(Path(folder).parent)["setting"]
-    grid = _pick_grid(Path(folder), model)
-    verdict, cells = Verdict(grid), grid.at(size)
+        folder, method = Path(folder).parent, method or read_search(Path(folder).parent).setting
+    results = _pick_model(Path(folder), model)
+    verdict, cells = Verdict(results), results.at(size)
     if not cells:
-        measured = ", ".join(map(format_length, grid.lengths))
+        measured = ", ".join(map(format_length, results.lengths))
         raise UsageError(f"The run measured {measured}, not {format_length(size)}. Sweep it first.")
 
     chosen = verdict.pick(cells if method is None else _matching(cells, method))
     if chosen is None:
         raise UsageError(f"No such setting has a result at {format_length(size)}. See the run's summary.md.")
-    text = written(grid.entry, chosen, [engine]).get(engine)
+    text = written(results.info, chosen, [engine]).get(engine)
     if text is None:
-        other = verdict.pick(cell for cell in cells if written(grid.entry, cell, [engine]))
+        other = verdict.pick(cell for cell in cells if written(results.info, cell, [engine]))
         instead = (
             f"The best measured one that it can is {_scores(verdict, other)}: add --method '{other.setting}'."
             if other
@@ -54,14 +53,12 @@ def export(
             f"{engine} cannot run {chosen.setting} exactly. {instead or 'Nor any other setting of this run.'}"
         )
 
-    reference = format_length(grid.entry["reference_length"])
+    reference = format_length(results.info.reference_length)
     notes = [f"At {format_length(size)}: {_scores(verdict, chosen)}."]
-    if isinstance(cost := grid.estimate("short_context_cost", chosen), str):
-        notes.append("Its short-context cost was not measured: that needs the text task.")
+    if (cost := results.of_kind("cost")) and cost.task in chosen.results:
+        notes.append(f"Short-context cost at {reference}: {results.formatted(cost, chosen)} nats per token.")
     else:
-        notes.append(
-            f"Short-context cost at {reference}: {format_estimate('short_context_cost', cost)} nats per token."
-        )
+        notes.append("Its short-context cost was not measured: that needs the text task.")
     if not verdict.holds(chosen):
         notes.append(f"It does not keep the quality that the model has at {reference}.")
     if '"dynamic"' in text:
@@ -69,14 +66,14 @@ def export(
     return Export(text, chosen.setting, notes + ([ADVICE[engine]] if engine in ADVICE else []))
 
 
-def _pick_grid(folder: Path, model: str | None) -> ModelResults:
+def _pick_model(folder: Path, model: str | None) -> ModelResults:
     below = [] if (folder / RUN).exists() else [path.parent for path in sorted(folder.rglob(RUN))]
     if len(below) > 1:
         raise UsageError(f"{folder} holds several runs. Name one: {', '.join(map(str, below[:10]))}.")
-    found = grids(load_run(below[0] if below else folder))
-    chosen = [grid for grid in found if model in (None, grid.model)]
+    found = model_results(load_run(below[0] if below else folder))
+    chosen = [results for results in found if model in (None, results.model)]
     if len(chosen) != 1:
-        names = ", ".join(grid.model for grid in found)
+        names = ", ".join(results.model for results in found)
         raise UsageError(
             f"Choose one of the run's models with --model: {names}." if found else "The run has no results yet."
         )
@@ -98,7 +95,5 @@ def _matching(cells: list[Cell], method: str) -> list[Cell]:
 
 
 def _scores(verdict: Verdict, cell: Cell) -> str:
-    scores = (
-        f"{name} {format_estimate(name, verdict.grid.estimate(name, cell), interval=False)}" for name in verdict.metrics
-    )
+    scores = (f"{metric.name} {verdict.results.formatted(metric, cell, interval=False)}" for metric in verdict.metrics)
     return f"{cell.setting} ({', '.join(scores)})"

@@ -13,11 +13,9 @@ from typing import Any
 
 from ropebench.models.configs import BUNDLED, BUNDLED_NAME, OWN_MODEL_TYPE
 from ropebench.options import format_number
-from ropebench.results.records import CROP, PUBLISHED, Cell
+from ropebench.results.records import CROP, PUBLISHED, Cell, ModelInfo
 from ropebench.rope.catalog import METHODS, parse_method
 from ropebench.rope.config import RopeConfig, candidates, same_table, yarn_scale
-from ropebench.rope.encoding import Encoding
-from ropebench.rope.geometry import Geometry
 from ropebench.rope.method import Method
 
 # Keys that describe the model and not its scaling, so every form keeps them.
@@ -32,13 +30,13 @@ class RopeExport:
     shipped: bool
 
 
-def exact_forms(entry: dict[str, Any], cell: Cell) -> Iterator[RopeExport]:
+def exact_forms(info: ModelInfo, cell: Cell) -> Iterator[RopeExport]:
     """The plainest first. Each gives the measured encoding both at the cell's length and at the reference's."""
-    if cell.setting == CROP or entry["config"]["model_type"] == OWN_MODEL_TYPE:
+    if cell.setting == CROP or info.config.model_type == OWN_MODEL_TYPE:
         return
-    shipped = RopeConfig(**entry["published"])
-    encoding, short = Encoding.from_dict(cell.encoding), Encoding.from_dict(cell.short_encoding)
-    geometry = replace(Geometry(**entry["geometry"]), base=cell.base)
+    shipped = info.published
+    encoding, short = cell.encoding, cell.short_encoding
+    geometry = replace(info.geometry, base=cell.base)
     trained = geometry.trained_length
     kept = {key: value for key, value in shipped.parameters.items() if key in MODEL_KEYS}
     if "llama_4_scaling_beta" in kept:  # That scaling of the queries reads the original length.
@@ -53,7 +51,7 @@ def exact_forms(entry: dict[str, Any], cell: Cell) -> Iterator[RopeExport]:
             rope = replace(rope, claimed_length=max(shipped.claimed_length, cell.length))
         elif not is_shipped:
             rope = replace(rope, claimed_length=trained)
-        at_length, at_reference = rope.encoding(cell.length), rope.encoding(entry["reference_length"])
+        at_length, at_reference = rope.encoding(cell.length), rope.encoding(info.reference_length)
         if same_table(encoding, at_length) and same_table(short, at_reference):
             yield RopeExport(rope, at_length == at_reference and rope.kind != "dynamic", is_shipped)
 
@@ -66,73 +64,71 @@ def _method(cell: Cell) -> Method | None:
 # The prefix of a GGUF file's keys, where it is not the model type.
 GGUF_ARCHITECTURES = {"mistral": "llama", "gpt_neox": "gptneox", "gemma3_text": "gemma3", "ministral3": "mistral3"}
 
-Entry = dict[str, Any]
 
-
-def _overrides(entry: Entry, form: RopeExport, extra: dict[str, Any]) -> str | None:
-    config, rope = entry["config"], form.rope
-    if config["model_type"] == "phi3" and rope.kind not in ("default", "longrope"):
+def _overrides(info: ModelInfo, form: RopeExport, extra: dict[str, Any]) -> str | None:
+    config, rope = info.config, form.rope
+    if config.model_type == "phi3" and rope.kind not in ("default", "longrope"):
         return None
     parameters = rope.parameters | extra
     if rope.layer_type:
-        parameters = config["rope_parameters"] | {rope.layer_type: parameters}
+        parameters = config.rope_parameters | {rope.layer_type: parameters}
     fields = {"rope_parameters": parameters, "max_position_embeddings": rope.claimed_length}
-    if "original_max_position_embeddings" in config:  # A top-level one wins over that among the parameters.
+    if config.original_max_position_embeddings:  # A top-level one wins over that among the parameters.
         fields["original_max_position_embeddings"] = rope.trained_length
-    return json.dumps({"text_config": fields} if config["nested"] else fields)
+    return json.dumps({"text_config": fields} if config.nested else fields)
 
 
-def transformers(entry: Entry, form: RopeExport, length: int) -> str | None:
-    return _overrides(entry, form, {})
+def transformers(info: ModelInfo, form: RopeExport, length: int) -> str | None:
+    return _overrides(info, form, {})
 
 
-def _server_overrides(entry: Entry, form: RopeExport, length: int, extra: dict[str, Any]) -> str | None:
+def _server_overrides(info: ModelInfo, form: RopeExport, length: int, extra: dict[str, Any]) -> str | None:
     """What vLLM and SGLang share. Both fix one table at start-up, and may merge our parameters into the model's."""
     rope = form.rope
     if not form.static or (rope.kind == "yarn" and length > rope.trained_length * rope.factor):
         return None  # Their YaRN tables end at the trained length times the factor.
     if rope.kind == "longrope":
-        if entry["config"]["layout"] != "half":
+        if info.config.layout != "half":
             return None
         extra = extra | dict.fromkeys(("short_mscale", "long_mscale"), rope.encoding(length).attention_factor)
-    if "type" in entry["published"]["parameters"]:
+    if "type" in info.published.parameters:
         extra = extra | {"type": rope.kind}
-    return _overrides(entry, form, extra)
+    return _overrides(info, form, extra)
 
 
-def _location(entry: Entry) -> str:
-    if (source := entry["source"]) == BUNDLED_NAME:
+def _location(info: ModelInfo) -> str:
+    if (source := info.source) == BUNDLED_NAME:
         source = str(BUNDLED.relative_to(Path.cwd()) if BUNDLED.is_relative_to(Path.cwd()) else BUNDLED)
     return f"./{source}" if source.startswith("-") else source
 
 
-def vllm(entry: Entry, form: RopeExport, length: int) -> str | None:
-    overrides = _server_overrides(entry, form, length, {})
+def vllm(info: ModelInfo, form: RopeExport, length: int) -> str | None:
+    overrides = _server_overrides(info, form, length, {})
     return overrides and shlex.join(
-        ["vllm", "serve", _location(entry), "--hf-overrides", overrides, "--max-model-len", str(length)]
+        ["vllm", "serve", _location(info), "--hf-overrides", overrides, "--max-model-len", str(length)]
     )
 
 
-def sglang(entry: Entry, form: RopeExport, length: int) -> str | None:
+def sglang(info: ModelInfo, form: RopeExport, length: int) -> str | None:
     rope, extra = form.rope, dict[str, Any]()
     if rope.layer_type and rope.kind != "default" and not form.shipped:
         return None  # Its Gemma 3 attention reads only the base.
     if rope.kind == "yarn":  # It ignores attention_factor, and multiplies its own default by attn_factor.
         extra = {"attn_factor": rope.encoding(length).attention_factor / yarn_scale(rope.factor)}
-        extra |= {key: None for key in ("mscale", "mscale_all_dim") if key in entry["published"]["parameters"]}
-    overrides = _server_overrides(entry, form, length, extra)
-    start = ["python", "-m", "sglang.launch_server", "--model-path", _location(entry)]
+        extra |= {key: None for key in ("mscale", "mscale_all_dim") if key in info.published.parameters}
+    overrides = _server_overrides(info, form, length, extra)
+    start = ["python", "-m", "sglang.launch_server", "--model-path", _location(info)]
     return overrides and shlex.join([*start, "--json-model-override-args", overrides, "--context-length", str(length)])
 
 
-def llama_cpp(entry: Entry, form: RopeExport, length: int) -> str | None:
+def llama_cpp(info: ModelInfo, form: RopeExport, length: int) -> str | None:
     rope, get = form.rope, form.rope.parameters.get
     if not form.static:
         return None
     flags: dict[str, object] = {"-m": "MODEL.gguf", "-c": length}
     if not form.shipped:
         # A GGUF file holds these two as tensors, which no flag removes.
-        if entry["published"]["parameters"]["rope_type"] in ("llama3", "longrope") or rope.kind not in (
+        if info.published.parameters["rope_type"] in ("llama3", "longrope") or rope.kind not in (
             "default",
             "linear",
             "yarn",
@@ -145,13 +141,13 @@ def llama_cpp(entry: Entry, form: RopeExport, length: int) -> str | None:
                 return None
             flags["--yarn-orig-ctx"] = rope.trained_length
             flags |= {f"--yarn-beta-{end}": format_number(rope.parameters[f"beta_{end}"]) for end in ("fast", "slow")}
-    if length > entry["config"]["max_position_embeddings"]:  # The server would cap the context at the model's own.
-        model_type = entry["config"]["model_type"]
+    if length > info.config.max_position_embeddings:  # The server would cap the context at the model's own.
+        model_type = info.config.model_type
         flags["--override-kv"] = f"{GGUF_ARCHITECTURES.get(model_type, model_type)}.context_length=int:{length}"
     return shlex.join(["llama-server", *(str(word) for pair in flags.items() for word in pair)])
 
 
-ENGINES: dict[str, Callable[[Entry, RopeExport, int], str | None]] = {
+ENGINES: dict[str, Callable[[ModelInfo, RopeExport, int], str | None]] = {
     "transformers": transformers,
     "vllm": vllm,
     "sglang": sglang,
@@ -159,11 +155,11 @@ ENGINES: dict[str, Callable[[Entry, RopeExport, int], str | None]] = {
 }
 
 
-def written(entry: Entry, cell: Cell, engines: Iterable[str] = ENGINES) -> dict[str, str]:
+def written(info: ModelInfo, cell: Cell, engines: Iterable[str] = ENGINES) -> dict[str, str]:
     """For each of the engines that can run a cell's setting exactly, the plainest way to tell it."""
     lines, left = dict[str, str](), list(engines)
-    for form in exact_forms(entry, cell):
-        lines |= {engine: line for engine in left if (line := ENGINES[engine](entry, form, cell.length))}
+    for form in exact_forms(info, cell):
+        lines |= {engine: line for engine in left if (line := ENGINES[engine](info, form, cell.length))}
         if not (left := [engine for engine in left if engine not in lines]):
             break
     return lines

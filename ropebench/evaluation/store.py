@@ -1,93 +1,119 @@
-"""Filing each pass under the cells that wait for it, and saving a cell as soon as it is finished."""
+"""Filing each response under the cells that wait for it, and saving a cell as soon as it is finished."""
 
+import hashlib
 import time
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import lru_cache
 
+from ropebench.data.samples import Sample
 from ropebench.evaluation.plan import Job
-from ropebench.files import digest
+from ropebench.files import digest, rounded
+from ropebench.models.backend import Backend
 from ropebench.options import format_length
-from ropebench.results.records import Cell, Result, Run
+from ropebench.results.records import Cell, Response, Result, Run
+from ropebench.rope.encoding import Encoding
 from ropebench.terminal import log
 
+# Raise this when the same tokens, weights and encoding come to give another response.
+PROTOCOL = 1
 SECONDS_BETWEEN_SAVES = 1
+
+_rounded = lru_cache(maxsize=1024)(rounded)
+
+
+def request_key(backend: Backend, job: Job, sample: Sample, unrounded: Encoding | None = None) -> str:
+    """Equal keys mean equal responses, on any processor. Format 1 hashed the stored encoding `unrounded`."""
+    context = [PROTOCOL, backend.model.fingerprint, f"torch.{backend.precision}", unrounded or _rounded(job.encoding)]
+    return hashlib.sha256(digest(context).encode() + job.request(sample).content()).hexdigest()[:32]
 
 
 @dataclass(eq=False)
-class _Entry:
-    """One job of one cell."""
+class _Order:
+    """One job of one cell, on the first samples."""
 
     cell: Cell
-    task: str
+    job: Job
+    samples: list[Sample]
     keys: list[str]
     missing: set[str]
 
     @property
     def label(self) -> str:
-        return f"{self.cell.setting} at {format_length(self.cell.length)}, {self.task}"
+        return f"{self.cell.setting} at {format_length(self.cell.length)}, {self.job.task.name}"
 
 
 class ResultStore:
-    def __init__(self, run: Run, planned: list[tuple[Cell, list[Job]]], keys: dict[Job, list[str]]) -> None:
-        self.run, self.saved = run, time.monotonic()
-        self.known = {result["key"]: result for cell in run.cells.values() for result in cell.passes()}
-        self.waiting: dict[str, list[_Entry]] = defaultdict(list)
-        self.changed: dict[int, Cell] = {}
-        for fresh, jobs in planned:
-            cell = run.cells.get(fresh.identity)
-            if cell is None or _differs(cell, fresh, {job.name: keys[job] for job in jobs}):
-                cell = fresh
-            if not jobs and not fresh.failures.items() <= (cell.failures if cell is not fresh else {}).items():
-                cell.failures |= fresh.failures
-                self.changed[id(cell)] = cell
-            for job in (job for job in jobs if len(cell.results.get(job.name, ())) < len(keys[job])):
-                entry = _Entry(cell, job.name, keys[job], {key for key in keys[job] if key not in self.known})
-                for key in dict.fromkeys(key for key in entry.keys if key in entry.missing):
-                    self.waiting[key].append(entry)
-                if not entry.missing:
-                    self._finish(entry)
-        self.save()
+    def __init__(self, run: Run, backend: Backend) -> None:
+        self.run, self.backend, self._saved = run, backend, time.monotonic()
+        self.known = {key: response for cell in run.cells.values() for key, response in cell.responses()}
+        self.waiting: dict[str, list[_Order]] = defaultdict(list)
+        self._changed: dict[int, Cell] = {}
 
-    def enter(self, key: str, outcome: Result | str, kernels: list[str]) -> str:
-        """File a pass's result, or the reason that it has none. Return a label for it."""
-        entries = self.waiting.pop(key)
-        first, ended = entries[0], False
-        if not isinstance(outcome, str):
-            self.known[key] = outcome
-            first.cell.unfinished.append(outcome)
+    def expect(self, fresh: Cell, keys: dict[Job, list[str]], samples: list[Sample]) -> None:
+        """Note what a cell lacks of these keys, which are those of each job's first samples."""
+        cell = self.run.cells.get(fresh.identity)
+        if cell is None or not self._is_current(cell, fresh, keys, samples):
+            cell = fresh
+        if not keys and (cell is fresh or not fresh.failures.items() <= cell.failures.items()):
+            cell.failures |= fresh.failures
+            self._changed[id(cell)] = cell
+        for job, its in keys.items():
+            order = _Order(cell, job, samples[: len(its)], its, {key for key in its if key not in self.known})
+            for key in dict.fromkeys(key for key in its if key in order.missing):
+                self.waiting[key].append(order)
+            if not order.missing:
+                self._finish(order)
+
+    def _is_current(self, cell: Cell, fresh: Cell, keys: dict[Job, list[str]], samples: list[Sample]) -> bool:
+        """False if a stored cell was computed from something else, as after a change to the method's formula."""
+        if cell.encoding != fresh.encoding and rounded(cell.encoding) != rounded(fresh.encoding):
+            return False
+        for job, its in keys.items():
+            encoding = cell.encoding if job.encoding == fresh.encoding else cell.short_encoding
+            for result, key, sample in zip(cell.results.get(job.task.name, ()), its, samples, strict=False):
+                if result.key != key and result.key != request_key(self.backend, job, sample, encoding):
+                    return False
+                self.known.setdefault(key, result.response)
+        return True
+
+    def enter(self, key: str, outcome: Response | str, kernels: list[str]) -> str:
+        """File a response, or the reason that there is none. Return a label for it."""
+        orders = self.waiting.pop(key)
+        first, ended = orders[0], False
+        if isinstance(outcome, Response):
+            self.known[key] = first.cell.unfinished[key] = outcome
             first.cell.kernels = sorted({*first.cell.kernels, *kernels})
-            self.changed[id(first.cell)] = first.cell
-        for entry in (entry for entry in entries if key in entry.missing):
+            self._changed[id(first.cell)] = first.cell
+        for order in (order for order in orders if key in order.missing):
             if isinstance(outcome, str):
-                log(f"{entry.label}: {outcome}.")
-                entry.missing.clear()
-                if entry.task not in entry.cell.results:
-                    entry.cell.failures[entry.task] = outcome
-                    self.changed[id(entry.cell)] = entry.cell
+                log(f"{order.label}: {outcome}.")
+                order.missing.clear()
+                if order.job.task.name not in order.cell.results:
+                    order.cell.failures[order.job.task.name] = outcome
+                    self._changed[id(order.cell)] = order.cell
             else:
-                entry.missing.remove(key)
-                if not entry.missing:
-                    self._finish(entry)
-            ended = ended or not entry.missing
-        if ended or time.monotonic() - self.saved >= SECONDS_BETWEEN_SAVES:
+                order.missing.remove(key)
+                if not order.missing:
+                    self._finish(order)
+            ended = ended or not order.missing
+        if ended or time.monotonic() - self._saved >= SECONDS_BETWEEN_SAVES:
             self.save()
         return first.label
 
-    def _finish(self, entry: _Entry) -> None:
-        cell, finished = entry.cell, set(entry.keys)
-        cell.results[entry.task] = [self.known[key] for key in entry.keys]
-        cell.unfinished = [result for result in cell.unfinished if result["key"] not in finished]
-        cell.failures.pop(entry.task, None)
-        self.changed[id(cell)] = cell
+    def _finish(self, order: _Order) -> None:
+        """Responses are scored anew each time, so a change to a task's scoring costs no pass."""
+        cell, task = order.cell, order.job.task.name
+        pairs = zip(order.keys, order.samples, strict=True)
+        results = [Result(key, self.known[key], order.job.scores(sample, self.known[key])) for key, sample in pairs]
+        if results != (stored := cell.results.get(task, []))[: len(results)]:
+            cell.results[task] = results + stored[len(results) :]
+            for key in order.keys:
+                cell.unfinished.pop(key, None)
+            cell.failures.pop(task, None)
+            self._changed[id(cell)] = cell
 
     def save(self) -> None:
-        while self.changed:
-            self.run.save_cell(self.changed.popitem()[1])
-        self.saved = time.monotonic()
-
-
-def _differs(cell: Cell, fresh: Cell, keys: dict[str, list[str]]) -> bool:
-    """Whether a stored cell was computed from something else, as after a change to the method's formula."""
-    stored = ((result["key"] for result in cell.results.get(task, ())) for task in keys)
-    pairs = (pair for old, new in zip(stored, keys.values(), strict=True) for pair in zip(old, new, strict=False))
-    return digest(cell.encoding) != digest(fresh.encoding) or any(old != new for old, new in pairs)
+        while self._changed:
+            self.run.save_cell(self._changed.popitem()[1])
+        self._saved = time.monotonic()

@@ -6,20 +6,18 @@ from pathlib import Path
 
 import pandas as pd
 
-from ropebench.data.held_out import held_out_samples
-from ropebench.data.sources import open_corpus
 from ropebench.distributed import on_rank_zero
 from ropebench.errors import UsageError, choose
 from ropebench.evaluation.folder import RunFolder
-from ropebench.evaluation.plan import TASKS, default_targets, plan_cells
+from ropebench.evaluation.plan import default_targets, plan_cells
+from ropebench.evaluation.prepare import DataOptions, prepare
+from ropebench.evaluation.runner import execute
 from ropebench.files import check_writable
-from ropebench.models import hardware, memory
-from ropebench.models.loading import find_models, load_model
+from ropebench.models.loading import ModelOptions, find_models
 from ropebench.options import Listed, parse_length, parse_lengths, split
 from ropebench.rope.settings import parse_settings
-from ropebench.terminal import log
+from ropebench.tasks.catalog import TASKS
 
-MAX_SAMPLES = 10_000
 MAX_CELLS = 100_000
 
 
@@ -55,34 +53,22 @@ def sweep(
         raise UsageError(f"--span {span} is shorter than the longest length, {sizes[-1]}. Raise it, or leave it out.")
     if not task_names:
         raise UsageError(f"--tasks needs at least one of {', '.join(TASKS)}.")
-    check_sampling(samples, seed)
     if len(settings) * len(sizes) > MAX_CELLS:
         raise UsageError(
             f"That is {len(settings) * len(sizes):,} cells, and the limit is {MAX_CELLS:,}. Split the sweep."
         )
-    kernel, target, precision = hardware.pick(kernel, device, dtype)
+    options = ModelOptions(trained_length=trained_length, kernel=kernel, device=device, dtype=dtype)
+    data = DataOptions(corpus=corpus, field=field, samples=samples, seed=seed)
     on_rank_zero(partial(check_writable, Path("results" if out is None else out)))
-    text, sources, searched = open_corpus(corpus, field), find_models(model), [s.method.source() for s in settings]
 
     with RunFolder(out) as folder:
-        for source in sources:
-            loaded = load_model(source, target, precision, trained_length)
-            precision = loaded.dtype
-            log(loaded.introduction())
-            memory.check_length(loaded, sizes[-1])
-            drawn, report = held_out_samples(text, loaded.encode, span, samples, [loaded.training, *searched])
-            scored = scored or default_targets(loaded, sizes[0])
-            built = {name: TASKS[name](loaded, seed, scored) for name in task_names}
-            planned = plan_cells(loaded, settings, sizes, built, drawn)
-            log(f"{text.name}: {report}")
-            folder.enter(loaded, drawn, text.name, scored, seed)
-            folder.fill(planned, drawn, kernel)
-            del loaded, built, planned  # Before the next model loads.
+        for source in find_models(model):
+            prepared = prepare(source, options, data, [setting.method.source() for setting in settings])
+            backend, drawn = prepared.backend, prepared.draw(span, samples)
+            scored = scored or default_targets(backend.model, sizes[0])
+            built = [TASKS[name](backend.model, seed, scored, name=name) for name in TASKS if name in task_names]
+            plan = plan_cells(backend.model, settings, sizes, built, drawn)
+            folder.enter(backend, drawn, prepared.corpus.name, built)
+            execute(folder.run, backend, plan, drawn)
+            del prepared, backend  # Before the next model loads.
     return on_rank_zero(lambda: folder.summary)
-
-
-def check_sampling(samples: int, seed: int) -> None:
-    if not 1 <= samples <= MAX_SAMPLES:
-        raise UsageError(f"--samples must be from 1 to {MAX_SAMPLES:,}, not {samples}.")
-    if seed < 0:
-        raise UsageError(f"--seed must be 0 or more, not {seed}.")

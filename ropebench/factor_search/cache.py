@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ropebench.errors import UsageError
-from ropebench.files import digest, read_json, write_json
+from ropebench.files import digest, read_record, record, rounded, write_json
 
 JOURNAL = "journal.json"
 SECONDS_BETWEEN_SAVES = 2
@@ -17,28 +17,32 @@ SECONDS_BETWEEN_SAVES = 2
 SECONDS_PER_ENTRY = 1e-4
 
 
+@record
+class _Stored:
+    settings: dict[str, Any]
+    entries: dict[str, list[Any]]
+    """For each key: the value, and the seconds that it took."""
+
+
 class EvalCache:
     def __init__(self, folder: Path, settings: dict[str, Any]) -> None:
-        self.path, self.settings = folder / JOURNAL, settings
-        try:
-            stored = read_json(self.path) if self.path.exists() else {"settings": settings, "entries": {}}
-            changed = [key for key, value in settings.items() if digest(stored["settings"].get(key)) != digest(value)]
-            self.entries = {key: (value, float(seconds)) for key, (value, seconds) in stored["entries"].items()}
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise UsageError(f"{self.path} is damaged. Delete it to search from the start.") from error
-        if changed:
-            raise UsageError(f"{folder} holds a search with another {changed[0]}. Choose another --out.")
-        self.save()
+        self.path, self._stored, self._saved = folder / JOURNAL, _Stored(settings, {}), time.monotonic()
+        if self.path.exists():
+            self._stored = read_record(self.path, _Stored, "Delete it to search from the start.")
+        for key, value in settings.items():
+            if digest(self._stored.settings.get(key)) != digest(value):
+                raise UsageError(f"{folder} holds a search with another {key}. Choose another --out.")
 
-    def recall(self, inputs: object, compute: Callable[[], Any]) -> tuple[Any, float]:
+    def recall(self, inputs: object, compute: Callable[[], Any]) -> list[Any]:
         """The value, and the seconds that it took when it was computed."""
-        if (key := digest(inputs)) not in self.entries:
+        entries, exact = self._stored.entries, digest(inputs)  # Format 1 did not round.
+        if (key := exact if exact in entries else digest(rounded(inputs))) not in entries:
             started = time.perf_counter()
-            self.entries[key] = compute(), time.perf_counter() - started
-            if time.monotonic() - self._saved >= SECONDS_BETWEEN_SAVES + SECONDS_PER_ENTRY * len(self.entries):
+            entries[key] = [compute(), time.perf_counter() - started]
+            if time.monotonic() - self._saved >= SECONDS_BETWEEN_SAVES + SECONDS_PER_ENTRY * len(entries):
                 self.save()
-        return self.entries[key]
+        return entries[key]
 
     def save(self) -> None:
-        write_json(self.path, {"settings": self.settings, "entries": self.entries}, indent=None)
+        write_json(self.path, self._stored, indent=None)
         self._saved = time.monotonic()

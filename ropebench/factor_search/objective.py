@@ -14,14 +14,14 @@ from torch import Tensor
 from ropebench import terminal
 from ropebench.data.samples import Sample
 from ropebench.errors import UsageError
-from ropebench.evaluation.runner import within_memory
 from ropebench.factor_search.cache import EvalCache
 from ropebench.kernels.inputs import Placement
+from ropebench.models.backend import Probe
+from ropebench.models.local import LocalBackend, within_memory
 from ropebench.models.model import Model
 from ropebench.rope.encoding import Encoding
 from ropebench.rope.geometry import Floats, Geometry
 from ropebench.tasks.needle import DEPTHS, RUN, Needle, NeedleTask
-from ropebench.tasks.task import Probe
 
 # Enough to repeat any score, and few enough to paste.
 DIGITS = 5
@@ -96,8 +96,8 @@ def _plenty(length: int) -> int:
 
 
 class Objective:
-    def __init__(self, task: TextAndNeedle, length: int, kernel: str, cache: EvalCache) -> None:
-        self.task, self.length, self.kernel, self.cache = task, length, kernel, cache
+    def __init__(self, backend: LocalBackend, task: TextAndNeedle, length: int, cache: EvalCache) -> None:
+        self.backend, self.task, self.length, self.cache = backend, task, length, cache
         self.passes, self.seconds = 0, 0.0
         self._advance: Callable[[float, str], None] | None = None
         self._label = ""
@@ -119,7 +119,7 @@ class Objective:
         adapted = self.model.adapt(encoding)
 
         def compute(probe: Probe) -> list[float]:
-            losses, _ = self.model.score(probe.tokens, np.concatenate(probe.groups), adapted, self.kernel)
+            losses, _ = self.backend.score(probe.tokens, np.concatenate(probe.groups), adapted)
             return [mean.item() for mean in _means(losses, probe)]
 
         means = np.mean([self._evaluate("losses", encoding, sample, 1, compute) for sample in samples], 0)
@@ -134,11 +134,11 @@ class Objective:
 
         @torch.enable_grad()
         def compute(probe: Probe) -> list[float]:
-            placement = Placement(self.model.adapt(encoding), self.length - 1, self.model.device)
+            placement = Placement(self.model.adapt(encoding), self.length - 1, self.backend.device)
             frequencies = placement.near.frequencies
             logs = frequencies.new_zeros(len(frequencies) + 1, requires_grad=True)
             placement.vary(frequencies / logs[:-1].exp(), table.attention_factor * logs[-1].exp())
-            losses, _ = self.model.losses(probe.tokens, np.concatenate(probe.groups), placement, self.kernel)
+            losses, _ = self.backend.losses(probe.tokens, np.concatenate(probe.groups), placement)
             return torch.autograd.grad(_total(*_means(losses, probe)), logs)[0].tolist()
 
         return np.array(self._evaluate("gradient", encoding, sample, GRADIENT_COST, compute))
@@ -152,7 +152,7 @@ class Objective:
                 raise UsageError(f"The search ran out of memory. Try a 16-bit --dtype, or {advice}.")
             return values
 
-        values, seconds = self.cache.recall([kind, encoding.as_dict(), sample.hash, sample.index], attempt)
+        values, seconds = self.cache.recall([kind, encoding, sample.hash, sample.index], attempt)
         self.passes, self.seconds = self.passes + cost, self.seconds + seconds
         if self._advance:
             self._advance(cost, self._label)

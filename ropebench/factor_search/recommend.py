@@ -11,19 +11,21 @@ import numpy as np
 from ropebench.engines.formats import ENGINES
 from ropebench.errors import UsageError, choose
 from ropebench.evaluation.plan import reference_length, work
-from ropebench.evaluation.runner import within_memory
+from ropebench.evaluation.prepare import DataOptions
 from ropebench.factor_search import screening
-from ropebench.factor_search.context import Options, SearchContext, open_context
+from ropebench.factor_search.context import SearchContext, SearchOptions, open_context
 from ropebench.factor_search.objective import Table
-from ropebench.factor_search.refine import CHECKPOINTS, Refinement
+from ropebench.factor_search.refine import CHECKPOINTS, refine
 from ropebench.factor_search.splits import VALIDATION_SAMPLES
 from ropebench.files import write_json
+from ropebench.models.loading import ModelOptions
+from ropebench.models.local import within_memory
 from ropebench.options import parse_lengths
 from ropebench.report.recommendation import Recommendation, read_recommendation
-from ropebench.results.records import CROP, RECOMMEND, load_run
+from ropebench.results.records import CROP, RECOMMEND, RecommendRecord, load_run
 from ropebench.results.verdict import Verdict
 from ropebench.rope.longrope import LongRope
-from ropebench.rope.settings import PUBLISHED, Setting
+from ropebench.rope.settings import AS_PUBLISHED, Setting
 from ropebench.terminal import log
 
 SEARCH_BUDGET, MIN_SEARCH_BUDGET = 160, 16
@@ -40,9 +42,11 @@ class _Clock:
     def __init__(self, context: SearchContext, first: screening.Candidate, end: float) -> None:
         objective, model = context.objective, context.model
         # The first pass compiles kernels. On a CPU a short one does that too.
-        tokens = context.splits.validation[0].tokens[: WARM_UP_TOKENS if model.device.type == "cpu" else None]
+        tokens = context.splits.validation[0].tokens[
+            : WARM_UP_TOKENS if objective.backend.device.type == "cpu" else None
+        ]
         last = np.arange(len(tokens) // 2, len(tokens))[-objective.task.targets :]
-        within_memory(lambda: model.score(tokens, last, model.adapt(first.encoding), objective.kernel))
+        within_memory(lambda: objective.backend.score(tokens, last, model.adapt(first.encoding)))
         objective.losses(first.encoding, context.splits.validation[:1])
         self.seconds_per_pass, self.end = objective.seconds, end
 
@@ -74,12 +78,12 @@ def recommend(
     if minutes is not None and not minutes > 0:
         raise UsageError(f"--minutes must be above 0, not {minutes}.")
     end = time.monotonic() + USABLE * 60 * (minutes or math.inf)
-    options = Options(length, model, corpus, field, samples, trained_length, kernel, device, dtype, seed, out)
+    run_with = ModelOptions(trained_length=trained_length, kernel=kernel, device=device, dtype=dtype)
+    data = DataOptions(corpus=corpus, field=field, samples=samples, seed=seed)
+    options = SearchOptions(length=length, model=model, run_with=run_with, data=data, out=out)
     with open_context("recommend", options, {"engine": engine}) as context:
         _decide(context, engine, end)
-        write_json(
-            context.folder / RECOMMEND, {"model": context.model.name, "length": context.length, "engine": engine}
-        )
+        write_json(context.folder / RECOMMEND, RecommendRecord(context.model.name, context.length, engine))
     return read_recommendation(load_run(context.folder))
 
 
@@ -109,23 +113,25 @@ def _decide(context: SearchContext, engine: str | None, end: float) -> None:
     refinement = None
     if (budget := int(min(budget, clock.left() - confirming - selecting))) >= MIN_SEARCH_BUDGET:
         deadline = end - (confirming + selecting) * clock.seconds_per_pass
-        refinement = Refinement(context, leaders[screening.TABLE].setting, "gradient", budget, deadline=deadline)
+        refinement = refine(context, leaders[screening.TABLE].setting, "gradient", budget, deadline=deadline)
         finalists += refinement.candidates()
 
     # Under a budget, samples are added one at a time, with room kept for the shorter lengths below.
     used = count if end == math.inf else fewest
     started = time.monotonic()
-    grid = context.measure(finalists, lengths, used)
+    results = context.measure(finalists, lengths, used)
     while used < count and end - time.monotonic() > (time.monotonic() - started) * (1 / used + 0.25):
         used += 1
-        grid = context.measure(finalists, lengths, used)
+        results = context.measure(finalists, lengths, used)
     if refinement:
-        refinement.settle(grid)
-        grid = context.grid()
-    if len(lengths) > 1 and not any(Verdict(grid).holds(cell) for cell in grid.at(length) if cell.setting != CROP):
+        refinement.settle(results)
+        results = context.results()
+    if len(lengths) > 1 and not any(
+        Verdict(results).holds(cell) for cell in results.at(length) if cell.setting != CROP
+    ):
         # A factor chosen for this length may be too much for a shorter one, at which the method still works.
         formulas = [replace(candidate.setting, factor=None) for candidate in leaders.values()]
-        context.measure([setting for setting in formulas if setting != PUBLISHED], lengths[:-1], used)
+        context.measure([setting for setting in formulas if setting != AS_PUBLISHED], lengths[:-1], used)
 
 
 def _runs_any_table(context: SearchContext, engine: str | None) -> bool:

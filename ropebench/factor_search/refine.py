@@ -3,6 +3,7 @@
 import math
 import time
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from ropebench.factor_search.objective import Losses, Table
 from ropebench.factor_search.strategies import STRATEGIES, Search
 from ropebench.files import write_json
 from ropebench.results.model_results import ModelResults
-from ropebench.results.records import BEST, SEARCH
+from ropebench.results.records import BEST, SEARCH, SearchRecord, TrailPoint
 from ropebench.rope.longrope import LongRope
 from ropebench.rope.settings import Setting
 
@@ -44,28 +45,37 @@ def explore(
     return trail
 
 
+def refine(
+    context: SearchContext,
+    start: Setting,
+    strategy: str,
+    budget: int,
+    vary_pairs: bool = True,
+    deadline: float = math.inf,
+) -> "Refinement":
+    """Search from a setting, and score a few points of the way on the validation set."""
+    origin = Table.of(start.table(context.model, context.length), context.model.geometry)
+    trail = explore(context, origin, strategy, budget, vary_pairs, deadline)
+    steps = dict.fromkeys([s for s in trail if s.passes <= share * trail[-1].passes][-1] for share in (0, *CHECKPOINTS))
+    with context.objective.progress(len(steps) * len(context.splits.validation), "selecting"):
+        losses = {step: context.objective.loss(step.table, context.splits.validation) for step in steps}
+    points = [TrailPoint(step.passes, round(step.seconds, 3), loss) for step, loss in losses.items()]
+    return Refinement(context, start, origin, min(losses, key=losses.__getitem__).table, strategy, budget, points)
+
+
+@dataclass(frozen=True)
 class Refinement:
-    def __init__(
-        self,
-        context: SearchContext,
-        start: Setting,
-        strategy: str,
-        budget: int,
-        vary_pairs: bool = True,
-        deadline: float = math.inf,
-    ) -> None:
-        self.context, self.start, self.path = context, start, context.folder / BEST
-        self.origin = Table.of(start.table(context.model, context.length), context.model.geometry)
-        trail = explore(context, self.origin, strategy, budget, vary_pairs, deadline)
-        shares = (0, *CHECKPOINTS)
-        steps = dict.fromkeys([s for s in trail if s.passes <= share * trail[-1].passes][-1] for share in shares)
-        with context.objective.progress(len(steps) * len(context.splits.validation), "selecting"):
-            losses = {step: context.objective.loss(step.table, context.splits.validation) for step in steps}
-        self.table = min(losses, key=losses.__getitem__).table
-        self.record: dict[str, Any] = {"strategy": strategy, "start": start.label, "budget": budget}
-        self.record["trail"] = [
-            {"passes": step.passes, "seconds": round(step.seconds, 3), "loss": loss} for step, loss in losses.items()
-        ]
+    context: SearchContext
+    start: Setting
+    origin: Table
+    table: Table
+    strategy: str
+    budget: int
+    trail: list[TrailPoint]
+
+    @property
+    def path(self) -> Path:
+        return self.context.folder / BEST
 
     def _content(self, table: Table) -> dict[str, Any]:
         facts = {"model": self.context.model.name, "length": self.context.length}
@@ -76,20 +86,32 @@ class Refinement:
         found = Setting(LongRope.holding(self.path, self._content(self.table)))
         return [self.start] if self.table == self.origin else [self.start, found]
 
-    def settle(self, grid: ModelResults) -> bool:
+    def settle(self, results: ModelResults) -> bool:
         """Write best.json, given a grid in which the candidates were measured. True if the search beat its start."""
-        cells = [grid.settings[s.canonical(self.context.model).label][self.context.length] for s in self.candidates()]
+        cells = [
+            results.settings[s.canonical(self.context.model).label][self.context.length] for s in self.candidates()
+        ]
         start, found = cells[0], cells[-1]
         before, after = (
-            Losses(grid.mean("perplexity", c), grid.mean("retrieval_nll", c)).total for c in (start, found)
+            Losses(*(results.mean(results.metrics[name], c) for name in ("perplexity", "retrieval_nll"))).total
+            for c in (start, found)
         )
         improved = after < before or (math.isnan(before) and not math.isnan(after))
         kept = found.setting if improved else None
         # A label names its file, so cells of any other table that had this name must go.
         self.context.run.drop(lambda cell: cell.method == f"longrope:file={self.path}" and cell.setting != kept)
         write_json(self.path, self._content(self.table if improved else self.origin))
-        outcome = {"improved": improved, "setting": kept or start.setting, "model": self.context.model.name}
-        outcome |= {"length": self.context.length, "held_out": [before, after]}
-        tables = {"tables": {"start": self.origin.as_json(), "selected": self.table.as_json()}}
-        write_json(self.context.folder / SEARCH, self.record | outcome | tables)
+        record = SearchRecord(
+            strategy=self.strategy,
+            start=self.start.label,
+            budget=self.budget,
+            trail=self.trail,
+            improved=improved,
+            setting=kept or start.setting,
+            model=self.context.model.name,
+            length=self.context.length,
+            held_out=[before, after],
+            tables={"start": self.origin.as_json(), "selected": self.table.as_json()},
+        )
+        write_json(self.context.folder / SEARCH, record)
         return improved

@@ -12,7 +12,7 @@ from ropebench.factor_search.search import at_multiples
 from ropebench.results.verdict import in_tiers
 from ropebench.rope.catalog import parse_method
 from ropebench.rope.encoding import Encoding
-from ropebench.rope.settings import PUBLISHED, Setting
+from ropebench.rope.settings import AS_PUBLISHED, Setting
 
 # (method, multiple of length / trained length for its factor, multiple of the base). Under a tight budget, only the
 # first are tried, so each family comes early.
@@ -37,13 +37,13 @@ class Candidate:
 
 
 def engines_for(context: SearchContext, setting: Setting) -> set[str]:
-    model, entry = context.model, describe_model(context.model, context.splits.test)
-    cell, _ = plan_cell(model, setting, context.length, reference_length(model, context.length), {})
-    return set(written(entry, cell))
+    model, info = context.model, describe_model(context.model, context.splits.test)
+    cell = plan_cell(model, setting, context.length, reference_length(model, context.length))
+    return set(written(info, cell))
 
 
 def candidates(context: SearchContext, engine: str | None) -> list[Candidate]:
-    settings = [PUBLISHED]
+    settings = [AS_PUBLISHED]
     for name, factor, base in TRIED:
         setting = Setting(parse_method(name), context.model.geometry.base * base if base > 1 else None)
         settings += at_multiples(context, setting, (factor,))

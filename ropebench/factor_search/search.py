@@ -6,9 +6,11 @@ from pathlib import Path
 import pandas as pd
 
 from ropebench.errors import UsageError, choose
-from ropebench.factor_search.context import Options, SearchContext, open_context
-from ropebench.factor_search.refine import Refinement
+from ropebench.evaluation.prepare import DataOptions
+from ropebench.factor_search.context import SearchContext, SearchOptions, open_context
+from ropebench.factor_search.refine import refine
 from ropebench.factor_search.strategies import DOCUMENTS, STRATEGIES
+from ropebench.models.loading import ModelOptions
 from ropebench.options import Listed
 from ropebench.report import search_report, style
 from ropebench.rope.scaling import Crop
@@ -60,14 +62,16 @@ def search(
     for setting in starts:
         if isinstance(setting.method, TwoWindow | Crop) or setting.method.logn:
             raise _not_a_table(setting)
-    options = Options(length, model, corpus, field, samples, trained_length, kernel, device, dtype, seed, out)
+    run_with = ModelOptions(trained_length=trained_length, kernel=kernel, device=device, dtype=dtype)
+    data = DataOptions(corpus=corpus, field=field, samples=samples, seed=seed)
+    options = SearchOptions(length=length, model=model, run_with=run_with, data=data, out=out)
     settings = {"strategy": strategy, "budget": budget, "start": [s.label for s in starts], "vary": vary}
     with open_context("search", options, settings | {"choice of factors": factors is None}, starts) as context:
         if factors is None:
             starts = [each for setting in starts for each in at_multiples(context, setting)]
         first = _best_start(context, starts)
         log(f"Starting from {first.label}.")
-        refinement = Refinement(context, first, strategy, budget, vary == "all")
+        refinement = refine(context, first, strategy, budget, vary == "all")
         improved = refinement.settle(context.measure(refinement.candidates(), [context.length]))
     with style.paper():
         style.save(search_report.progress_plot(context.folder), context.folder / "search")

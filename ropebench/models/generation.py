@@ -7,9 +7,8 @@ import torch
 
 from ropebench.errors import UsageError
 from ropebench.kernels.inputs import KVCache, Placement
-from ropebench.models import hardware
-from ropebench.models.loading import load_model
-from ropebench.models.model import Model
+from ropebench.models.loading import ModelOptions, open_model
+from ropebench.models.local import LocalBackend
 from ropebench.options import parse_length
 from ropebench.rope.encoding import Encoding
 from ropebench.rope.settings import parse_setting
@@ -34,8 +33,8 @@ def generate(
     setting, count = parse_setting(method, base, factor), parse_length(new_tokens, "--new-tokens")
     if not temperature >= 0 or seed < 0:
         raise UsageError("--temperature and --seed must be 0 or more.")
-    kernel, target, precision = hardware.pick(kernel, device, dtype)
-    loaded = load_model(model, target, precision, trained_length)
+    backend = open_model(model, ModelOptions(trained_length=trained_length, kernel=kernel, device=device, dtype=dtype))
+    loaded = backend.model
     start = [] if loaded.bos is None else [loaded.bos]
     room = setting.visible(loaded, 2**62) - count
     if room <= len(start):
@@ -54,7 +53,7 @@ def generate(
         batches.setdefault(setting.encoding(loaded, len(row) + count), []).append(index)
     texts = {}
     for encoding, indices in batches.items():
-        continuations = decode(loaded, [rows[index] for index in indices], encoding, count, kernel, temperature, seed)
+        continuations = decode(backend, [rows[index] for index in indices], encoding, count, temperature, seed)
         for index, new in zip(indices, continuations, strict=True):
             texts[index] = loaded.text_after(rows[index], new)
     return [texts[index] for index in range(len(rows))]
@@ -62,25 +61,19 @@ def generate(
 
 @torch.inference_mode()
 def decode(
-    model: Model,
-    rows: list[list[int]],
-    encoding: Encoding,
-    count: int,
-    kernel: str,
-    temperature: float = 0,
-    seed: int = 0,
+    backend: LocalBackend, rows: list[list[int]], encoding: Encoding, count: int, temperature: float = 0, seed: int = 0
 ) -> list[list[int]]:
     """Up to `count` new tokens for each row, in one left-padded batch."""
-    width = max(map(len, rows))
-    tokens = torch.tensor([[0] * (width - len(row)) + row for row in rows], device=model.device)
-    placement = Placement(encoding, width + count, model.device, tuple(width - len(row) for row in rows))
-    caches = [KVCache(width + count) for _ in range(model.config["num_hidden_layers"])]
+    model, network, device, width = backend.model, backend.network, backend.device, max(map(len, rows))
+    tokens = torch.tensor([[0] * (width - len(row)) + row for row in rows], device=device)
+    placement = Placement(encoding, width + count, device, tuple(width - len(row) for row in rows))
+    caches = [KVCache(width + count) for _ in range(model.config.num_hidden_layers)]
     # One stream of noise serves all rows, so a row's draws do not depend on its neighbours.
-    generator = torch.Generator(model.device).manual_seed(seed)
-    stops = torch.tensor(model.stop_tokens, dtype=torch.int64, device=model.device)
+    generator = torch.Generator(device).manual_seed(seed)
+    stops = torch.tensor(model.stop_tokens, dtype=torch.int64, device=device)
     steps, stopped = [], torch.zeros_like(tokens[:, :1], dtype=torch.bool)
     for _ in range(count):
-        logits = model.network.logits(model.network(tokens, 1, placement, kernel, caches)).to(model.device).float()
+        logits = network.logits(network(tokens, 1, placement, backend.kernel, caches)).to(device).float()
         if temperature:
             logits -= temperature * torch.empty_like(logits[0]).exponential_(generator=generator).log()
         tokens = logits.argmax(-1)

@@ -1,7 +1,7 @@
 """From what a user names to a loaded model."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +9,11 @@ import torch
 
 from ropebench.errors import UsageError
 from ropebench.files import read_json
-from ropebench.models import checkpoint, configs, pretrained
+from ropebench.models import checkpoint, configs, hardware, pretrained
+from ropebench.models.local import LocalBackend
 from ropebench.models.model import Model, fingerprint
 from ropebench.options import parse_length
+from ropebench.results.records import ModelConfig
 from ropebench.results.training import TRAINING
 from ropebench.terminal import log
 
@@ -41,41 +43,53 @@ def identify(source: str | Path) -> tuple[str, dict[str, Any]]:
     return folder.resolve().name if folder else str(source), configs.read_config(source)
 
 
-def load_model(
-    source: str | Path | None, device: torch.device, dtype: torch.dtype | None, trained_length: str | int | None = None
-) -> Model:
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions:
+    """How to run a model, as the user wrote it."""
+
+    trained_length: str | int | None = None
+    kernel: str = "auto"
+    device: str | None = None
+    dtype: str | None = None
+
+
+def open_model(source: str | Path | None, options: ModelOptions) -> LocalBackend:
     """The bundled model, a checkpoint folder, or a model on the Hugging Face Hub."""
-    trained = None if trained_length is None else parse_length(trained_length, "--trained-length")
+    kernel, device, dtype = hardware.pick(options.kernel, options.device, options.dtype)
+    trained = None if options.trained_length is None else parse_length(options.trained_length, "--trained-length")
     source = configs.BUNDLED_NAME if source is None else source
     folder = configs.local_path(source)
     name, config = identify(source)
     if folder and checkpoint.is_native(config):
-        model = _load_native(folder, name, str(source), config, device, dtype or torch.float32)
+        backend = _load_native(folder, name, str(source), config, device, dtype or torch.float32)
     else:
-        model = pretrained.load(source, name, config, device, dtype)
-    if folder and (folder / TRAINING).exists():
-        model = replace(model, training=read_json(folder / TRAINING))
-    return replace(model, geometry=replace(model.geometry, trained_length=trained)) if trained else model
+        backend = pretrained.load(source, name, config, device, dtype)
+    geometry = replace(backend.model.geometry, trained_length=trained or backend.model.geometry.trained_length)
+    model = replace(backend.model, geometry=geometry, training=training_record(source))
+    return replace(backend, model=model, kernel=kernel)
+
+
+def training_record(source: str | Path) -> dict[str, Any]:
+    """What `ropebench train` recorded, if it made the model."""
+    folder = configs.local_path(source)
+    return read_json(folder / TRAINING) if folder and (folder / TRAINING).exists() else {}
 
 
 def _load_native(
     folder: Path, name: str, source: str, config: dict[str, Any], device: torch.device, dtype: torch.dtype
-) -> Model:
+) -> LocalBackend:
     loaded = checkpoint.load(folder)
     network, positions = loaded.network.requires_grad_(False).to(device), loaded.network.positions
     for part in (network.embed_tokens, network.layers, network.norm):  # Learned frequencies must not be rounded.
         part.to(dtype)
-    return Model(
+    model = Model(
         name=name,
         source=source,
-        network=network,
         geometry=loaded.rope.geometry,
         published=loaded.rope,
         tokenizer=loaded.tokenizer,
-        config={key: config[key] for key in (*pretrained.KEPT_FIELDS, "rope_parameters")}
-        | {"nested": False, "layout": "half"},
+        config=ModelConfig(**{key: config[key] for key in pretrained.KEPT_FIELDS}, nested=False, layout="half"),
         fingerprint=fingerprint([folder / checkpoint.weights_file(config), folder / configs.CONFIG]),
-        device=device,
-        dtype=dtype,
         positions=None if positions.position.name == "rope" else positions,
     )
+    return LocalBackend(model, network, device, dtype)

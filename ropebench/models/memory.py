@@ -9,7 +9,7 @@ import torch
 from safetensors import safe_open
 
 from ropebench.errors import UsageError
-from ropebench.models.model import Model
+from ropebench.models.local import LocalBackend
 from ropebench.options import format_length
 
 # Alive at once in a layer's attention, each as wide as the model: the input, its norm, q, q rotated, and the result.
@@ -53,16 +53,14 @@ def spread(source: str, weights: int, device: torch.device) -> dict[int, int] | 
     return rooms if len(rooms) > 1 and weights > MAX_WEIGHT_SHARE * capacity(device) else None
 
 
-def check_length(model: Model, length: int, gradients: bool = False) -> None:
+def check_length(backend: LocalBackend, length: int, gradients: bool = False) -> None:
     # For a backward pass, each layer also keeps its input and its attention's result.
-    widths = LIVE_ACTIVATIONS + 2 * model.config["num_hidden_layers"] * gradients
-    per_token = widths * model.config["hidden_size"] * model.dtype.itemsize
-    held, room = (
-        (torch.cuda.memory_allocated(model.device) if model.device.type == "cuda" else 0),
-        capacity(model.device),
-    )
+    model, device = backend.model, backend.device
+    widths = LIVE_ACTIVATIONS + (2 * model.config.num_hidden_layers if gradients else 0)
+    per_token = widths * model.config.hidden_size * backend.dtype.itemsize
+    held, room = torch.cuda.memory_allocated(device) if device.type == "cuda" else 0, capacity(device)
     if (needed := held + length * per_token) > room:
         raise UsageError(
-            f"{model.name} at {format_length(length)} needs at least {_gigabytes(needed)}, and {model.device} has "
+            f"{model.name} at {format_length(length)} needs at least {_gigabytes(needed)}, and {device} has "
             f"{_gigabytes(room)}. No length above {(room - held) // per_token // 1024}k can fit in this dtype."
         )

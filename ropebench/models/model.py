@@ -1,42 +1,30 @@
-"""A loaded model, whatever its origin, as the tasks see it."""
+"""What tasks and plans know of a model: its description and its tokenizer, but not its weights."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
-from torch import Tensor
 
 from ropebench.files import digest
-from ropebench.kernels.inputs import KVCache, Placement
-from ropebench.models import chunking, hardware
-from ropebench.models.positions import Positions
 from ropebench.options import format_length, format_number
+from ropebench.results.records import ModelConfig
 from ropebench.rope.config import METHOD_NAMES, RopeConfig
 from ropebench.rope.encoding import Encoding
 from ropebench.rope.geometry import Geometry
 
-LOGITS_PER_CHUNK = 1 << 24
+if TYPE_CHECKING:
+    from ropebench.models.positions import Positions
+
 LEAD_IN = 8
 
 Tokens = NDArray[np.int64]
-
-
-class Network(Protocol):
-    def __call__(
-        self, tokens: Tensor, last: int, placement: Placement, kernel: str, caches: Sequence[KVCache]
-    ) -> Tensor:
-        """Final states (batch, last, width) of the `last` tokens of (batch, length)."""
-
-    def logits(self, states: Tensor) -> Tensor: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,21 +32,17 @@ class Model:
     name: str
     source: str
     """As the user gave it."""
-    network: Network
     geometry: Geometry
     published: RopeConfig
     """What the model ships with, and a method replaces."""
     tokenizer: Tokenizer
-    config: dict[str, Any]
-    """The fields of its config that position depends on, and its size."""
+    config: ModelConfig
     fingerprint: str
-    device: torch.device
-    dtype: torch.dtype
     bos: int | None = None
     stop_tokens: tuple[int, ...] = ()
     training: dict[str, Any] = field(default_factory=dict)
     """What `ropebench train` recorded, if it made the model."""
-    positions: Positions | None = None
+    positions: "Positions | None" = None
     """Set for a small transformer that was trained with something other than plain RoPE."""
 
     @property
@@ -79,15 +63,14 @@ class Model:
         known = set(self.tokenizer.get_vocab(with_added_tokens=False).values())
         return np.array(sorted(known - set(self.tokenizer.get_added_tokens_decoder()) - {self.bos}))
 
-    def introduction(self) -> str:
+    def introduction(self, place: str) -> str:
         """What is assumed of the model, and where it runs."""
         geometry, shipped = self.geometry, self.published
         facts = [f"trained length {format_length(geometry.trained_length)}"]
         facts += [f"{self.positions.position.label} positions"] if self.positions else []
-        facts += [f"base {format_number(geometry.base)}, {geometry.rotary_dim} rotary dimensions"] * self.rotates
-        text = (
-            f"{self.name}: {', '.join(facts)}; {hardware.dtype_name(self.dtype)} on {hardware.describe(self.device)}."
-        )
+        if self.rotates:
+            facts.append(f"base {format_number(geometry.base)}, {geometry.rotary_dim} rotary dimensions")
+        text = f"{self.name}: {', '.join(facts)}; {place}."
         if shipped.kind != "default":
             text += f" It ships with {METHOD_NAMES[shipped.kind]} scaling at factor {format_number(shipped.factor)}: "
             text += "the controls keep that, and every method replaces it."
@@ -102,26 +85,6 @@ class Model:
         """The text of `tokens` where they follow others. Alone, some tokenizers drop a first word's space."""
         lead_in = before[-LEAD_IN:]
         return self.tokenizer.decode(lead_in + tokens, False)[len(self.tokenizer.decode(lead_in, False)) :]
-
-    @torch.inference_mode()
-    def score(self, tokens: Tokens, scored: Tokens, encoding: Encoding, kernel: str) -> tuple[Tensor, Tensor]:
-        """The loss of the token at each scored position, and whether it was ranked first."""
-        losses, hits = self.losses(tokens, scored, Placement(encoding, len(tokens) - 1, self.device), kernel)
-        return losses.cpu().double(), hits.cpu()
-
-    def losses(self, tokens: Tokens, scored: Tokens, placement: Placement, kernel: str) -> tuple[Tensor, Tensor]:
-        """`score` on the device, with gradients for whatever the placement varies."""
-        ids, positions = torch.from_numpy(tokens).to(self.device), torch.from_numpy(scored).to(self.device)
-        first = int(scored.min())
-        states = self.network(ids[None, :-1], len(tokens) - first, placement, kernel, ())[0]
-        states = states[(positions - first).to(states.device)]
-        rows = chunking.size(LOGITS_PER_CHUNK // self.config["vocab_size"])
-        losses, hits = [], []
-        for chunk, targets in zip(states.split(rows), ids[positions].split(rows), strict=True):
-            logits = self.network.logits(chunk).to(self.device, torch.promote_types(self.dtype, torch.float32))
-            losses.append(F.cross_entropy(logits, targets, reduction="none"))
-            hits.append(logits.argmax(-1) == targets)
-        return torch.cat(losses), torch.cat(hits)
 
 
 def fingerprint(files: Iterable[Path]) -> str:

@@ -10,10 +10,19 @@ from torch import nn
 from ropebench.errors import UsageError, require
 from ropebench.kernels.matmul import Linear
 from ropebench.models import configs, memory
+from ropebench.models.local import LocalBackend
 from ropebench.models.model import Model, fingerprint
+from ropebench.results.records import ModelConfig
 
 DOWNLOADED = ["*.json", "model*.safetensors", "*.txt", "tokenizer.model"]
-KEPT_FIELDS = ("model_type", "hidden_size", "vocab_size", "num_hidden_layers", "max_position_embeddings")
+KEPT_FIELDS = (
+    "model_type",
+    "hidden_size",
+    "vocab_size",
+    "num_hidden_layers",
+    "max_position_embeddings",
+    "rope_parameters",
+)
 CHECK_TEXT = (
     "The keeper climbed the stairs at dusk, as he had for thirty years, and lit the lamp. From the gallery he counted "
     "four boats coming home, though five had gone out that morning. He wrote the number in his book, trimmed the wick, "
@@ -21,7 +30,9 @@ CHECK_TEXT = (
 )
 
 
-def load(source: str | Path, name: str, raw: dict[str, Any], device: torch.device, dtype: torch.dtype | None) -> Model:
+def load(
+    source: str | Path, name: str, raw: dict[str, Any], device: torch.device, dtype: torch.dtype | None
+) -> LocalBackend:
     resolved = configs.resolve(raw, source)
     if not resolved.known:
         raise UsageError(f"Transformers does not know the model type of {source}, and a model's own code is never run.")
@@ -68,20 +79,21 @@ def load(source: str | Path, name: str, raw: dict[str, Any], device: torch.devic
             module.__class__ = Linear
     adapter = Adapter(network, resolved, torch.tensor([with_special[:CHECKED_TOKENS]], device=device), str(source))
     text, stops = resolved.text, network.generation_config.eos_token_id
-    config = {key: getattr(text, key) for key in KEPT_FIELDS} | {"rope_parameters": text.rope_parameters}
-    if original := getattr(text, "original_max_position_embeddings", None):
-        config["original_max_position_embeddings"] = original
-    return Model(
+    config = ModelConfig(
+        **{key: getattr(text, key) for key in KEPT_FIELDS},
+        nested=text is not resolved.config,
+        layout=adapter.layout,
+        original_max_position_embeddings=getattr(text, "original_max_position_embeddings", None),
+    )
+    model = Model(
         name=name,
         source=str(source),
-        network=adapter,
         geometry=resolved.swept.geometry,
         published=resolved.swept,
         tokenizer=tokenizer,
-        config=config | {"nested": text is not resolved.config, "layout": adapter.layout},
+        config=config,
         fingerprint=fingerprint([*weights, folder / configs.CONFIG]),
-        device=device,
-        dtype=network.dtype,
         bos=with_special[0] if with_special[0] != plain[0] else None,
         stop_tokens=() if stops is None else tuple(stops) if isinstance(stops, list) else (stops,),
     )
+    return LocalBackend(model, adapter, device, network.dtype)

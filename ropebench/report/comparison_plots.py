@@ -13,43 +13,43 @@ from ropebench.report import style, sweep_plots
 from ropebench.results import comparison
 from ropebench.results.comparison import Pool
 from ropebench.results.model_results import ModelResults, method_index
-from ropebench.results.records import CROP, PUBLISHED
+from ropebench.results.records import CROP, PUBLISHED, FineTuning, Metric, TrainingInfo
 from ropebench.rope.geometry import Floats
 
 MAX_POOLS = 24
 MAX_COLUMNS = 4
 
+Rows = list[tuple[Metric, list[Axes]]]
 
-def _table(pool: Pool, metric: str, setting: str, lengths: list[int]) -> Floats:
+
+def _table(pool: Pool, metric: Metric, setting: str, lengths: list[int]) -> Floats:
     return sweep_plots.as_table(comparison.spread(pool, metric, setting, length) for length in lengths)
 
 
-def _line(axes: Axes, pool: Pool, metric: str, setting: str, look: dict[str, Any]) -> None:
+def _line(axes: Axes, pool: Pool, metric: Metric, setting: str, look: dict[str, Any]) -> None:
     if lengths := pool.settings.get(setting):
         value, low, high = _table(pool, metric, setting, lengths)
         axes.plot(lengths, value, **look)
         axes.fill_between(lengths, low, high, color=look["color"], alpha=0.15, linewidth=0)
 
 
-def _panels(
-    grids: list[ModelResults], titles: list[str], title: str, labels: list[str]
-) -> tuple[Figure, dict[str, list[Axes]]]:
+def _panels(models: list[ModelResults], titles: list[str], title: str, labels: list[str]) -> tuple[Figure, Rows]:
     """A row for each metric, and a column for each title."""
-    metrics = comparison.compared_metrics(grids)[:3]
+    metrics = comparison.compared_metrics(models)[:3]
     figure = Figure((2.9 * len(titles) + 1.4 + 0.058 * min(60, max(map(len, labels))), 2.6 * len(metrics) + 0.7))
     rows = figure.subplots(len(metrics), len(titles), squeeze=False, sharex=True, sharey="row")
     for axes, text in zip(rows[0], titles, strict=True):
         axes.set_title(text, pad=12)
     figure.suptitle(title)
-    return figure, {metric: list(row) for metric, row in zip(metrics, rows, strict=True)}
+    return figure, list(zip(metrics, map(list, rows), strict=True))
 
 
-def _finish(figure: Figure, rows: dict[str, list[Axes]], drawn: list[Pool]) -> Figure:
+def _finish(figure: Figure, rows: Rows, drawn: list[Pool]) -> Figure:
     lengths = {length for pool in drawn for its in pool.settings.values() for length in its}
     handles: dict[str, Any] = {}
-    for metric, row in rows.items():
+    for metric, row in rows:
         for axes in row:
-            sweep_plots.dress(axes, metric, lengths, min(pool.grids[0].geometry.trained_length for pool in drawn))
+            sweep_plots.dress(axes, metric, lengths, min(pool.models[0].info.geometry.trained_length for pool in drawn))
             axes.label_outer()
             handles |= dict(zip(*reversed(axes.get_legend_handles_labels()), strict=True))
     figure.legend(handles.values(), handles, loc="outside right center", fontsize=8, handlelength=6)
@@ -58,7 +58,7 @@ def _finish(figure: Figure, rows: dict[str, list[Axes]], drawn: list[Pool]) -> F
 
 def _looks(drawn: list[Pool]) -> list[dict[str, Any]]:
     """One colour for each position encoding, whose bases differ by dashes."""
-    families = [pool.training.get("position", pool.name) for pool in drawn]
+    families = [pool.training.position if pool.training else pool.name for pool in drawn]
     order, looks = list(dict.fromkeys(families)), []
     for number, (pool, family) in enumerate(zip(drawn, families, strict=True)):
         index = order.index(family) if len(order) > 1 else number
@@ -67,29 +67,37 @@ def _looks(drawn: list[Pool]) -> list[dict[str, Any]]:
     return looks
 
 
-def by_model(grids: list[ModelResults]) -> Figure | None:
+def _fine_tunings(pools: list[Pool]) -> list[tuple[Pool, Pool, FineTuning]]:
+    """Each fine-tuned pool whose parent is in the run, after that parent."""
+    parents = {pool.training.recipe_id: pool for pool in pools if pool.training}
+    tunings = ((pool, pool.training and pool.training.tuned) for pool in pools)
+    return [(parents[tuned.parent], pool, tuned) for pool, tuned in tunings if tuned and tuned.parent in parents]
+
+
+def by_model(models: list[ModelResults]) -> Figure | None:
     """Every model as it was trained, and under each method that several were swept with."""
-    every = comparison.pools(grids)
-    recipes = {pool.training.get("recipe_id") for pool in every} - {None}
-    drawn = [pool for pool in every if pool.training.get("tuned", {}).get("from") not in recipes][:MAX_POOLS]
+    every = comparison.pools(models)
+    tuned = [pool for _, pool, _ in _fine_tunings(every)]
+    drawn = [pool for pool in every if pool not in tuned][:MAX_POOLS]
     counts = Counter(name for pool in drawn for name in pool.settings if name != CROP)
     settings = [name for name, count in counts.items() if count > 1 or name == PUBLISHED]
-    if not comparison.compared_metrics(grids):
+    if not comparison.compared_metrics(models):
         return None
     titles = ["as trained" if name == PUBLISHED else name for name in settings[:MAX_COLUMNS]]
-    title = "Bands span the seeds" if len(every) < len(grids) else "Bands are 95% intervals"
-    figure, rows = _panels(grids, titles, title, [pool.label for pool in drawn])
+    title = "Bands span the seeds" if len(every) < len(models) else "Bands are 95% intervals"
+    figure, rows = _panels(models, titles, title, [pool.label for pool in drawn])
     for pool, look in zip(drawn, _looks(drawn), strict=True):
-        for metric, row in rows.items():
+        for metric, row in rows:
             for axes, setting in zip(row, settings, strict=False):
                 _line(axes, pool, metric, setting, look)
     return _finish(figure, rows, drawn)
 
 
-def by_trained_base(grids: list[ModelResults]) -> Figure | None:
-    plain = (p for p in comparison.pools(grids) if p.training.get("position") == "rope" and "tuned" not in p.training)
-    by_base = {pool.training["base"]: pool for pool in sorted(plain, key=lambda pool: pool.training["base"])}
-    metrics = comparison.compared_metrics(grids)
+def by_trained_base(models: list[ModelResults]) -> Figure | None:
+    trained = ((pool.training, pool) for pool in comparison.pools(models) if pool.training)
+    plain = {info.base: pool for info, pool in trained if info.base and info.position == "rope" and not info.tuned}
+    by_base = dict(sorted(plain.items()))
+    metrics = comparison.compared_metrics(models)
     if len(by_base) < 2 or not metrics:
         return None
     lengths = sorted({length for pool in by_base.values() for length in pool.settings.get(PUBLISHED, ())})
@@ -102,36 +110,30 @@ def by_trained_base(grids: list[ModelResults]) -> Figure | None:
     return figure
 
 
-def fine_tuning(grids: list[ModelResults]) -> Figure | None:
+def fine_tuning(models: list[ModelResults]) -> Figure | None:
     """Each fine-tuned model beside the one that it came from, under the same scaling."""
-    every = comparison.pools(grids)
-    parents = {pool.training.get("recipe_id"): pool for pool in every}
-    pairs = [
-        (parents[tuned["from"]], pool)
-        for pool in every
-        if (tuned := pool.training.get("tuned", {})) and tuned["from"] in parents
-    ]
-    if not (pairs := pairs[: 2 * MAX_COLUMNS]) or not comparison.compared_metrics(grids):
+    pairs = _fine_tunings(comparison.pools(models))[: 2 * MAX_COLUMNS]
+    if not pairs or not comparison.compared_metrics(models):
         return None
-    scalings = [pool.training["tuned"]["scaling"] for _, pool in pairs]
-    names = ", ".join(dict.fromkeys(parent.name for parent, _ in pairs))
-    figure, rows = _panels(grids, scalings, f"{names}: zero-shot and fine-tuned", ["fine-tuned"])
-    for metric, row in rows.items():
-        for axes, (parent, pool), scaling in zip(row, pairs, scalings, strict=True):
+    scalings = [tuned.scaling for *_, tuned in pairs]
+    names = ", ".join(dict.fromkeys(parent.name for parent, *_ in pairs))
+    figure, rows = _panels(models, scalings, f"{names}: zero-shot and fine-tuned", ["fine-tuned"])
+    for metric, row in rows:
+        for axes, (parent, pool, tuned) in zip(row, pairs, strict=True):
             _line(axes, parent, metric, PUBLISHED, style.look(method_index(PUBLISHED)) | {"label": "no scaling"})
-            _line(axes, parent, metric, scaling, style.look(3) | {"linestyle": "--", "label": "zero-shot"})
+            _line(axes, parent, metric, tuned.scaling, style.look(3) | {"linestyle": "--", "label": "zero-shot"})
             _line(axes, pool, metric, PUBLISHED, style.look(7) | {"label": "fine-tuned"})
-            style.mark(axes, pool.training["tuned"]["length"], "tuned")
-    return _finish(figure, rows, [pool for pair in pairs for pool in pair])
+            style.mark(axes, tuned.length, "tuned")
+    return _finish(figure, rows, [pool for pair in pairs for pool in pair[:2]])
 
 
-def training_curves(trainings: list[dict[str, Any]]) -> Figure | None:
+def training_curves(trainings: list[TrainingInfo]) -> Figure | None:
     """Loss and gradient norm by step: a column for plain RoPE's bases, one for other encodings, one for fine-tuning."""
-    columns: dict[str, dict[str, list[dict[str, Any]]]] = {}
-    for training in sorted(trainings, key=lambda training: ("tuned" in training, training["base"] or math.inf)):
-        kind = "fine-tuning" if "tuned" in training else "rope" if training["position"] == "rope" else "other encodings"
-        if training["curve"]["step"]:
-            columns.setdefault(kind, {}).setdefault(training["recipe_id"], []).append(training)
+    columns: dict[str, dict[str, list[TrainingInfo]]] = {}
+    for training in sorted(trainings, key=lambda training: (bool(training.tuned), training.base or math.inf)):
+        kind = "fine-tuning" if training.tuned else "rope" if training.position == "rope" else "other encodings"
+        if training.curve["step"]:
+            columns.setdefault(kind, {}).setdefault(training.recipe_id, []).append(training)
     if not columns:
         return None
     figure = Figure((4.2 * len(columns) + 0.6, 6.4))
@@ -140,10 +142,10 @@ def training_curves(trainings: list[dict[str, Any]]) -> Figure | None:
     ):
         for number, seeds in enumerate(list(recipes.values())[:MAX_POOLS]):
             for training in seeds:
-                label = training["recipe"] if training is seeds[0] else None
+                label = training.recipe if training is seeds[0] else None
                 look = {"color": style.look(number + (number > 0))["color"], "linewidth": 0.9, "label": label}
                 for axes, name in ((top, "loss"), (bottom, "gradient_norm")):
-                    axes.plot(training["curve"]["step"], training["curve"][name], **look)
+                    axes.plot(training.curve["step"], training.curve[name], **look)
         top.set(title=kind, ylabel="loss (local mean)")
         bottom.set(xlabel="step", ylabel="gradient norm (local maximum)")
         style.log_axis(bottom)

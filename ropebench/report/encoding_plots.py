@@ -58,31 +58,35 @@ def draw_wavelengths(axes: Axes, drawn: Drawn, geometry: Geometry) -> None:
     axes.minorticks_off()
 
 
-def _start(grid: ModelResults, title: str) -> tuple[Figure, Drawn]:
-    cells = ((grid.settings[label].get(grid.lengths[-1]), look) for label, look in drawn_settings(grid).items())
-    drawn = [(Encoding.from_dict(cell.encoding), look) for cell, look in cells if cell and cell.setting != CROP]
+def _start(results: ModelResults, title: str) -> tuple[Figure, Drawn]:
+    cells = (
+        (results.settings[label].get(results.lengths[-1]), look) for label, look in drawn_settings(results).items()
+    )
+    drawn = [(cell.encoding, look) for cell, look in cells if cell and cell.setting != CROP]
     figure = Figure((9.2, 3.4))
     figure.subplots(1, 2)
-    figure.suptitle(f"{grid.model}: {title}, as encoded for {format_length(grid.lengths[-1])}")
+    figure.suptitle(f"{results.model}: {title}, as encoded for {format_length(results.lengths[-1])}")
     return figure, [(encoding, look) for encoding, look in drawn if any(encoding.frequencies)]
 
 
-def decay_curves(grid: ModelResults) -> Figure | None:
-    figure, drawn = _start(grid, "scores against distance")
+def decay_curves(results: ModelResults) -> Figure | None:
+    figure, drawn = _start(results, "scores against distance")
     bound, score = figure.axes
-    draw_against_distance(bound, drawn, grid.geometry, grid.lengths[-1], decay.roformer_bound, "RoFormer's bound")
+    draw_against_distance(
+        bound, drawn, results.info.geometry, results.lengths[-1], decay.roformer_bound, "RoFormer's bound"
+    )
     label = "mean score for k = q (1 at distance 0)"
-    draw_against_distance(score, drawn, grid.geometry, grid.lengths[-1], decay.aligned_score, label)
-    spread = grid.geometry.rotary_dim**-0.5
+    draw_against_distance(score, drawn, results.info.geometry, results.lengths[-1], decay.aligned_score, label)
+    spread = results.info.geometry.rotary_dim**-0.5
     score.axhspan(-spread, spread, color="0.88", zorder=0, label="independent q, k:\nmean 0, ± 1 s.d.")
     figure.legend(*score.get_legend_handles_labels(), loc="outside right center", fontsize=8)
     return figure if drawn else None
 
 
-def spectrum(grid: ModelResults) -> Figure | None:
-    figure, drawn = _start(grid, "frequency spectrum")
+def spectrum(results: ModelResults) -> Figure | None:
+    figure, drawn = _start(results, "frequency spectrum")
     wavelength, slowdown = figure.axes
-    geometry = grid.geometry
+    geometry = results.info.geometry
     draw_wavelengths(wavelength, drawn, geometry)
     for encoding, look in _staggered(drawn):
         slowdown.plot(decay.wavelengths(encoding) * geometry.frequencies / (2 * np.pi), **look)

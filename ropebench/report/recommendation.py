@@ -7,13 +7,12 @@ from pathlib import Path
 
 import pandas as pd
 
-from ropebench.engines.formats import ENGINES, Entry, written
+from ropebench.engines.formats import ENGINES, written
 from ropebench.errors import UsageError
-from ropebench.files import read_json
+from ropebench.files import read_record
 from ropebench.options import format_length
-from ropebench.results.model_results import ModelResults, grids
-from ropebench.results.records import CROP, RECOMMEND, Cell, Run
-from ropebench.results.statistics import format_estimate
+from ropebench.results.model_results import ModelResults, model_results
+from ropebench.results.records import CROP, RECOMMEND, Cell, ModelInfo, RecommendRecord, Run
 from ropebench.results.verdict import Verdict
 from ropebench.tables import Block, Code, Section
 
@@ -37,10 +36,10 @@ def _best(verdict: Verdict, cells: list[Cell]) -> Cell | None:
     return verdict.pick([cell for cell in cells if cell.setting != CROP and verdict.holds(cell)] or cells)
 
 
-def best_lines(verdict: Verdict, length: int, entry: Entry) -> dict[str, tuple[Cell, str]]:
+def best_lines(verdict: Verdict, length: int, info: ModelInfo) -> dict[str, tuple[Cell, str]]:
     """For each engine, the best cell at this length that it runs, and the line that says so."""
-    cells = verdict.grid.at(length)
-    lines = {cell.setting: written(entry, cell) for cell in cells}
+    cells = verdict.results.at(length)
+    lines = {cell.setting: written(info, cell) for cell in cells}
     chosen = {engine: _best(verdict, [cell for cell in cells if engine in lines[cell.setting]]) for engine in ENGINES}
     return {engine: (cell, lines[cell.setting][engine]) for engine, cell in chosen.items() if cell}
 
@@ -50,40 +49,42 @@ def line_blocks(verdict: Verdict, engine: str, cell: Cell, line: str) -> list[Bl
     return [f"For {engine} at {format_length(cell.length)}, {cell.setting}{failing}:", Code(line)]
 
 
-def read_recommendation(run: Run, entry: Callable[[ModelResults], Entry] = attrgetter("entry")) -> Recommendation:
+def read_recommendation(run: Run, info: Callable[[ModelResults], ModelInfo] = attrgetter("info")) -> Recommendation:
     """`entry` gives the description of the model that the lines to paste are written for."""
-    asked = read_json(run.folder / RECOMMEND)
-    grid = next((grid for grid in grids(run) if grid.model == asked.get("model")), None)
-    if grid is None or not asked.keys() >= {"length", "engine"}:
-        raise UsageError(f"{run.folder / RECOMMEND} is damaged. Repeat the command to write it again.")
-    verdict, length, only = Verdict(grid), asked["length"], asked["engine"]
+    asked = read_record(run.folder / RECOMMEND, RecommendRecord, "Repeat the command to write it again.")
+    results = next(results for results in model_results(run) if results.model == asked.model)
+    verdict, length, only = Verdict(results), asked.length, asked.engine
 
     def best(size: int) -> Cell | None:
-        return _best(verdict, [cell for cell in grid.at(size) if only is None or written(grid.entry, cell, [only])])
+        return _best(
+            verdict, [cell for cell in results.at(size) if only is None or written(results.info, cell, [only])]
+        )
 
     winner = best(length)
     if winner is None:
         raise UsageError(f"No setting has a result at {format_length(length)}. See {run.folder / 'summary.md'}.")
-    choices = {name: x for name, x in best_lines(verdict, length, entry(grid)).items() if only in (None, name)}
-    working = (cell for size in grid.lengths[::-1] if size <= length and (cell := best(size)) and verdict.holds(cell))
+    choices = {name: x for name, x in best_lines(verdict, length, info(results)).items() if only in (None, name)}
+    working = (
+        cell for size in results.lengths[::-1] if size <= length and (cell := best(size)) and verdict.holds(cell)
+    )
     longest = next(working, None)
 
     roles: dict[str, list[str]] = {winner.setting: ["winner"]}
     for engine, (cell, _) in choices.items():
         roles.setdefault(cell.setting, []).append(engine)
-    rows = [_row(verdict, ", ".join(names), grid.settings[setting][length]) for setting, names in roles.items()]
-    controls = {"reference": grid.reference, "control": grid.crop(length)}
+    rows = [_row(verdict, ", ".join(names), results.settings[setting][length]) for setting, names in roles.items()]
+    controls = {"reference": results.reference, "control": results.crop(length)}
     rows += [_row(verdict, name, cell) for name, cell in controls.items() if cell]
     blocks: list[Block] = [pd.DataFrame(rows), _decision(verdict, winner, longest, only)]
-    if grid.samples == 1:
+    if results.samples == 1:
         blocks.append("One sample gives no interval, so these differences may be chance.")
-    if not written(grid.entry, winner):
+    if not written(results.info, winner):
         blocks.append(f"No engine runs {winner.setting}; `ropebench generate --method` does.")
     for engine, (cell, line) in choices.items():
         blocks += line_blocks(verdict, engine, cell, line)
     lines = {engine: line for engine, (_, line) in choices.items()}
-    corpus = run.header["settings"]["corpus"]
-    title = f"{grid.model} at {format_length(length)}, on {grid.samples} fresh samples of {corpus}"
+    corpus = run.header.settings.corpus
+    title = f"{results.model} at {format_length(length)}, on {results.samples} fresh samples of {corpus}"
     works = verdict.holds(winner)
     return Recommendation(
         run.folder, winner.setting, works, longest.length if longest else None, lines, [Section(title, blocks)]
@@ -91,20 +92,21 @@ def read_recommendation(run: Run, entry: Callable[[ModelResults], Entry] = attrg
 
 
 def _row(verdict: Verdict, role: str, cell: Cell) -> dict[str, str]:
-    grid = verdict.grid
+    results = verdict.results
     row = {
         "best for": role,
         "setting": f"{cell.setting} at {format_length(cell.length)}" if role == "reference" else cell.setting,
     }
-    row |= {name: format_estimate(name, grid.estimate(name, cell)) for name in ("perplexity", "retrieval")}
-    cost = format_estimate("short_context_cost", grid.estimate("short_context_cost", cell), interval=False)
-    return row | {"effective length": verdict.reach(cell.setting), "short-context cost": cost}
+    row |= {metric.name: results.formatted(metric, cell) for metric in results.judged}
+    row["effective length"] = verdict.reach(cell.setting)
+    cost = results.of_kind("cost")
+    return row | {"short-context cost": results.formatted(cost, cell, interval=False) if cost else ""}
 
 
 def _decision(verdict: Verdict, winner: Cell, longest: Cell | None, engine: str | None) -> str:
     length, basis = format_length(winner.length), " The reference cannot retrieve, so perplexity alone decided."
     if verdict.holds(winner):
-        ranking = verdict.rank(verdict.grid.at(winner.length))
+        ranking = verdict.rank(verdict.results.at(winner.length))
         tied = (
             [cell.setting for cell in ranking.tied if cell is not winner] if ranking and winner in ranking.tied else []
         )

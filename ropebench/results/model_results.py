@@ -3,12 +3,13 @@
 import math
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
-from ropebench.results.records import CROP, PUBLISHED, Cell, Run
-from ropebench.results.statistics import METRICS, Estimate, own_metrics
+import numpy as np
+
+from ropebench.results.records import CROP, PUBLISHED, Cell, Metric, ModelInfo, Run
+from ropebench.results.statistics import Estimate, estimate, format_estimate, on_scale
 from ropebench.rope.catalog import METHODS
-from ropebench.rope.geometry import Floats, Geometry
+from ropebench.rope.geometry import Floats
 
 
 def method_index(method: str) -> int:
@@ -20,23 +21,19 @@ def method_index(method: str) -> int:
 @dataclass(frozen=True, eq=False)
 class ModelResults:
     model: str
-    entry: dict[str, Any]
+    info: ModelInfo
+    metrics: dict[str, Metric]
     settings: dict[str, dict[int, Cell]]
     """For each setting's label, its cells by length, both in order."""
-    _estimates: dict[tuple[str, str, int], Estimate | str] = field(default_factory=dict)
-    _per_sample: dict[tuple[str, str, int], Floats] = field(default_factory=dict)
+    _sums: dict[tuple[str, str, int], Floats] = field(default_factory=dict)
 
     @cached_property
     def cells(self) -> list[Cell]:
         return [cell for by_length in self.settings.values() for cell in by_length.values()]
 
-    @property
-    def geometry(self) -> Geometry:
-        return Geometry(**self.entry["geometry"])
-
     @cached_property
     def reference(self) -> Cell | None:
-        return self.settings.get(PUBLISHED, {}).get(self.entry["reference_length"])
+        return self.settings.get(PUBLISHED, {}).get(self.info.reference_length)
 
     @cached_property
     def lengths(self) -> list[int]:
@@ -48,15 +45,17 @@ class ModelResults:
         return min((len(results) for cell in self.cells for results in cell.results.values()), default=0)
 
     @cached_property
-    def tasks(self) -> list[str]:
-        return sorted({task for cell in self.cells for task in (*cell.results, *cell.failures)})
+    def measured(self) -> list[Metric]:
+        """The metrics of which some cell has a value."""
+        tasks = {task for cell in self.cells for task in cell.results}
+        return [metric for metric in self.metrics.values() if metric.task in tasks]
 
-    @cached_property
-    def metrics(self) -> list[str]:
-        return [name for name, metric in METRICS.items() if metric.task in self.tasks] + own_metrics(self.tasks)
+    @property
+    def judged(self) -> list[Metric]:
+        return [metric for metric in self.measured if metric.judged]
 
-    def has(self, metric: str) -> bool:
-        return any(METRICS[metric].task in cell.results for cell in self.cells)
+    def of_kind(self, kind: str) -> Metric | None:
+        return next((metric for metric in self.measured if metric.kind == kind), None)
 
     def at(self, length: int) -> list[Cell]:
         return [by_length[length] for by_length in self.settings.values() if length in by_length]
@@ -64,36 +63,50 @@ class ModelResults:
     def crop(self, length: int) -> Cell | None:
         return self.settings.get(CROP, {}).get(length)
 
-    def estimate(self, metric: str, cell: Cell) -> Estimate | str:
-        if (key := (metric, cell.setting, cell.length)) not in self._estimates:
-            measured = METRICS[metric].measure(cell, self.reference, self.samples)
-            self._estimates[key] = measured if isinstance(measured, str) else measured[0]
-        return self._estimates[key]
+    def sums(self, metric: Metric, cell: Cell) -> Floats:
+        """(2, samples): each sample's sum, then its count."""
+        if (key := (metric.name, cell.setting, cell.length)) not in self._sums:
+            scores = (result.scores[metric.name] for result in cell.results[metric.task])
+            self._sums[key] = np.array([[sum(sums), sum(counts)] for sums, counts in scores], dtype=float).T
+        return self._sums[key]
 
-    def mean(self, metric: str, cell: Cell) -> float:
+    def measure(self, metric: Metric, cell: Cell, samples: int | None = None) -> tuple[Estimate, int] | str:
+        """The estimate and its number of samples, or the reason that there is none."""
+        if metric.task not in cell.results:
+            return cell.failures.get(metric.task, "not-run")
+        sums, counts = self.sums(metric, cell)[:, :samples]
+        if metric.baseline:
+            baseline = self.metrics[metric.baseline]
+            if self.reference is None or baseline.task not in self.reference.results:
+                return "no-reference"
+            theirs = self.sums(baseline, self.reference)[0, : len(sums)]
+            sums, counts = (sums[: len(theirs)] - theirs) * (-1 if metric.kind == "gain" else 1), counts[: len(theirs)]
+        found = on_scale(metric, estimate(sums, counts))
+        return found if isinstance(found, str) else (found, len(sums))
+
+    def estimate(self, metric: Metric, cell: Cell) -> Estimate | str:
+        found = self.measure(metric, cell, self.samples)
+        return found if isinstance(found, str) else found[0]
+
+    def formatted(self, metric: Metric, cell: Cell, interval: bool = True) -> str:
+        return format_estimate(metric, self.estimate(metric, cell), interval)
+
+    def per_sample(self, metric: Metric, cell: Cell) -> Floats:
+        return np.divide(*self.sums(metric, cell)[:, : self.samples])
+
+    def mean(self, metric: Metric, cell: Cell) -> float:
         """On the scale of the loss, for perplexity. NaN, which fails every comparison, if the cell has no result."""
-        return float(self.per_sample(metric, cell).mean()) if METRICS[metric].task in cell.results else math.nan
-
-    def per_sample(self, metric: str, cell: Cell) -> Floats:
-        if (key := (metric, cell.setting, cell.length)) not in self._per_sample:
-            self._per_sample[key] = METRICS[metric].per_sample(cell, self.samples)
-        return self._per_sample[key]
+        return float(self.per_sample(metric, cell).mean()) if metric.task in cell.results else math.nan
 
 
-def grids(run: Run) -> list[ModelResults]:
+def model_results(run: Run) -> list[ModelResults]:
     def order(cell: Cell) -> tuple[object, ...]:
-        factor = cell.factor if cell.fixed_factor else 0
-        return (
-            cell.setting not in (PUBLISHED, CROP),
-            method_index(cell.method),
-            cell.method,
-            factor,
-            cell.base,
-            cell.length,
-        )
+        family = cell.setting not in (PUBLISHED, CROP), method_index(cell.method), cell.method
+        return *family, cell.factor if cell.fixed_factor else 0, cell.base, cell.length
 
-    found: dict[str, dict[str, dict[int, Cell]]] = {name: {} for name in run.header["models"]}
+    found: dict[str, dict[str, dict[int, Cell]]] = {name: {} for name in run.header.models}
     for cell in sorted(run.cells.values(), key=order):
         if cell.model in found and (cell.results or cell.failures):
             found[cell.model].setdefault(cell.setting, {})[cell.length] = cell
-    return [ModelResults(name, run.header["models"][name], settings) for name, settings in found.items() if settings]
+    metrics = {metric.name: metric for metric in run.header.metrics}
+    return [ModelResults(name, run.header.models[name], metrics, cells) for name, cells in found.items() if cells]

@@ -1,37 +1,80 @@
-"""Run folders: run.json, and one record for each cell. `evaluation` writes them and `report` reads them."""
+"""The records of a run folder: run.json, one file for each cell, and what a search adds."""
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NotRequired, TypedDict
+from typing import Any, Literal
+
+from attrs import field
 
 from ropebench.errors import UsageError
-from ropebench.files import digest, read_json, write_json
+from ropebench.files import digest, read_json, read_record, record, write_json
+from ropebench.results import migration
+from ropebench.rope.config import RopeConfig
+from ropebench.rope.encoding import Encoding
+from ropebench.rope.geometry import Geometry
 
-FORMAT = 1
+FORMAT = 2
 RUN, CELLS = "run.json", "cells"
-# What a search adds: its table and the trail that led there. `recommend` also notes what it was asked.
 BEST, SEARCH, RECOMMEND = "best.json", "search.json", "recommend.json"
-# The text task at the reference length, under the cell's encoding.
-SHORT_TEXT = "short-text"
 # The labels of the two controls.
 PUBLISHED, CROP = "none", "crop"
-# The statuses of cells that no pass could fill.
-NOT_APPLICABLE, NO_POSITIONS = "not-applicable", "beyond-learned-positions"
 
 
-class Result(TypedDict):
-    """One forward pass on one sample. Each list has a sum for each group of scored tokens."""
+@record
+class Metric:
+    """What a task measures, as a sum over a count. Runs store this, so tables and verdicts need no task's code."""
+
+    name: str
+    kind: Literal["accuracy", "score", "loss", "perplexity", "gain", "cost"] = "accuracy"
+    """An accuracy lies from 0 to 1 and a score is any positive number; for both, higher is better. A perplexity is a
+    loss that is shown as its exponential. A gain is the reference's `baseline` minus this, and a cost the reverse."""
+    judged: bool = True
+    """Whether it counts in the verdict, and stands in the tables and the overview."""
+    about: str = ""
+    ranked_by: str | None = None
+    """A finer metric of the same task, which orders the settings."""
+    baseline: str | None = None
+    across_tokenizers: str | None = None
+    """A metric that stands in for this one where models have different tokens."""
+    by_depth: bool = False
+    """Whether its groups are equal parts of the input, in order."""
+    task: str = ""
+    """Filled in when the run stores it."""
+
+    @property
+    def higher_is_better(self) -> bool:
+        return self.kind in ("accuracy", "score", "gain")
+
+
+@record
+class Response:
+    """A backend's answer to one request. Each list has a sum for each group of scored tokens."""
+
+    loss: list[float] = field(factory=list)
+    hits: list[int] = field(factory=list)
+    """How many tokens were ranked first."""
+    tokens: list[int] = field(factory=list)
+    outputs: list[str] = field(factory=list)
+    """The text that was generated for each question."""
+
+    def __attrs_post_init__(self) -> None:
+        if not (len(self.loss) == len(self.hits) == len(self.tokens) and math.isfinite(sum(self.loss))):
+            raise ValueError("Each group needs a finite loss, hits and a count.")
+
+
+@record
+class Result:
+    """One sample of one task."""
 
     key: str
-    loss: list[float]
-    hits: list[int]
-    tokens: list[int]
-    bytes: NotRequired[int]
+    response: Response
+    scores: dict[str, list[list[float]]]
+    """For each metric: the sums of its groups, then their counts."""
 
 
-@dataclass
+@record
 class Cell:
     """One setting of one model at one length."""
 
@@ -42,29 +85,143 @@ class Cell:
     base: float
     factor: float
     fixed_factor: bool
-    encoding: dict[str, Any]
-    short_encoding: dict[str, Any]
-    results: dict[str, list[Result]] = field(default_factory=dict)
+    encoding: Encoding
+    short_encoding: Encoding
+    results: dict[str, list[Result]] = field(factory=dict)
     """For each task, one result for each sample. Only finished sets of samples stand here."""
-    failures: dict[str, str] = field(default_factory=dict)
+    failures: dict[str, str] = field(factory=dict)
     """For each task that has no results, the reason."""
-    unfinished: list[Result] = field(default_factory=list)
-    """Passes of an interrupted set, kept so that they need not run again."""
-    kernels: list[str] = field(default_factory=list)
+    unfinished: dict[str, Response] = field(factory=dict)
+    """The responses of an interrupted set by key, kept so that they need not be computed again."""
+    kernels: list[str] = field(factory=list)
+
+    def __attrs_post_init__(self) -> None:
+        if not all(self.results.values()):
+            raise ValueError("A task's results cannot be empty.")
 
     @property
     def identity(self) -> tuple[str, str, int]:
         return self.model, self.setting, self.length
 
-    def passes(self) -> Iterator[Result]:
-        for results in (*self.results.values(), self.unfinished):
-            yield from results
+    def responses(self) -> Iterator[tuple[str, Response]]:
+        yield from ((result.key, result.response) for results in self.results.values() for result in results)
+        yield from self.unfinished.items()
+
+
+@record
+class ModelConfig:
+    """The fields of a model's config that position depends on, and its size."""
+
+    model_type: str
+    max_position_embeddings: int
+    nested: bool
+    """Whether they stand in a `text_config`."""
+    layout: str
+    hidden_size: int = 0
+    vocab_size: int = 0
+    num_hidden_layers: int = 0
+    rope_parameters: dict[str, Any] = field(factory=dict)
+    original_max_position_embeddings: int | None = None
+
+
+@record
+class FineTuning:
+    parent: str
+    """The `recipe_id` of the model that it started from."""
+    scaling: str
+    length: int
+
+
+@record
+class TrainingInfo:
+    recipe: str
+    recipe_id: str
+    seed: int
+    position: str
+    base: float | None
+    curve: dict[str, list[float]]
+    tuned: FineTuning | None = None
+
+
+@record
+class SampleInfo:
+    document: str
+    hash: str
+
+
+@record
+class ModelInfo:
+    source: str
+    hash: str
+    geometry: Geometry
+    reference_length: int
+    published: RopeConfig
+    config: ModelConfig
+    samples: list[SampleInfo]
+    training: TrainingInfo | None = None
+
+
+@record
+class RunConfig:
+    """What all cells of a run share."""
+
+    corpus: str
+    span: int
+    targets: int
+    seed: int
+    protocol: int
+    dtype: str
+
+
+@record
+class Machine:
+    device: str
+    versions: dict[str, str]
+
+
+@record
+class RunHeader:
+    format: int
+    settings: RunConfig
+    models: dict[str, ModelInfo] = field(factory=dict)
+    metrics: list[Metric] = field(factory=list)
+    machines: list[Machine] = field(factory=list)
+    kernels: list[str] = field(factory=list)
+
+
+@record
+class TrailPoint:
+    passes: int
+    seconds: float
+    loss: float
+
+
+@record
+class SearchRecord:
+    strategy: str
+    start: str
+    budget: int
+    trail: list[TrailPoint]
+    improved: bool
+    setting: str
+    model: str
+    length: int
+    held_out: list[float]
+    """The loss of the start on the test set, then that of the selected table."""
+    tables: dict[str, dict[str, Any]]
+
+
+@record
+class RecommendRecord:
+    model: str
+    length: int
+    engine: str | None
 
 
 @dataclass
 class Run:
     folder: Path
-    header: dict[str, Any]
+    header: RunHeader
     cells: dict[tuple[str, str, int], Cell]
 
     def save_header(self) -> None:
@@ -73,7 +230,7 @@ class Run:
     def save_cell(self, cell: Cell) -> None:
         self.cells[cell.identity] = cell
         (self.folder / CELLS).mkdir(exist_ok=True)
-        write_json(self._path(cell), vars(cell), indent=None)
+        write_json(self._path(cell), cell, indent=None)
 
     def delete_cell(self, cell: Cell) -> None:
         self._path(self.cells.pop(cell.identity)).unlink()
@@ -85,38 +242,15 @@ class Run:
 def load_run(folder: Path) -> Run:
     if not (folder / RUN).is_file():
         raise UsageError(f"{folder} is not a run folder: it has no {RUN}. `ropebench sweep` prints the one it writes.")
-    header = read_json(folder / RUN)
-    if header.get("format") != FORMAT or not {"settings", "models"} <= header.keys():
-        raise UsageError(f"{folder / RUN} is not of format {FORMAT}. If a newer ropebench wrote it, upgrade.")
-    cells = [_load_cell(path) for path in sorted((folder / CELLS).glob("*.json"))]
+    if read_json(folder / RUN).get("format") not in range(1, FORMAT + 1):
+        raise UsageError(f"{folder / RUN} is not of format 1 to {FORMAT}. If a newer ropebench wrote it, upgrade.")
+    advice = "Delete it, and repeat the sweep to compute it again."
+    paths = sorted((folder / CELLS).glob("*.json"))
+    cells = [read_record(path, lambda **fields: Cell(**migration.cell(fields)), advice) for path in paths]
+    tasks = {task for cell in cells for task in (*cell.results, *cell.failures)}
+    header = read_record(folder / RUN, lambda **fields: RunHeader(**migration.header(fields, tasks)), "Restore it.")
     return Run(folder, header, {cell.identity: cell for cell in cells})
 
 
-def read_search(folder: Path) -> dict[str, Any]:
-    record = read_json(folder / SEARCH)
-    if not record.keys() >= {"strategy", "start", "trail", "improved", "setting", "length", "held_out", "tables"}:
-        raise UsageError(f"{folder / SEARCH} is damaged. Repeat the search to write it again.")
-    return record
-
-
-def _is_whole(cell: Cell) -> bool:
-    named = isinstance(cell.model, str) and isinstance(cell.setting, str) and cell.length > 0
-    encoded = cell.encoding.keys() == cell.short_encoding.keys() and "frequencies" in cell.encoding
-    return named and encoded and all(cell.results.values()) and all(map(_adds_up, cell.passes()))
-
-
-def _adds_up(result: Result) -> bool:
-    alike = len(result["loss"]) == len(result["hits"]) == len(result["tokens"]) > 0 and len(result["key"]) > 0
-    return alike and math.isfinite(sum(result["loss"])) and 0 <= sum(result["hits"]) <= sum(result["tokens"]) > 0
-
-
-def _load_cell(path: Path) -> Cell:
-    try:
-        cell = Cell(**read_json(path))
-        if not _is_whole(cell):
-            raise TypeError
-        return cell
-    except (UsageError, TypeError, KeyError, AttributeError) as error:
-        raise UsageError(
-            f"The record {path} is damaged. Delete it, and repeat the sweep to compute it again."
-        ) from error
+def read_search(folder: Path) -> SearchRecord:
+    return read_record(folder / SEARCH, SearchRecord, "Repeat the search to write it again.")

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ropebench.errors import UsageError
-from ropebench.files import digest, read_json, write_atomically
+from ropebench.files import digest, read_json, read_record, write_atomically
 from ropebench.options import format_length, format_number
+from ropebench.results.records import FineTuning, TrainingInfo
 
 TRAINING, CURVE = "training.json", "curve.csv"
 # column: decimals
@@ -36,19 +36,18 @@ def recipe_id(settings: dict[str, Any]) -> str:
     return digest(settings | {"seed": None, "from": parent and parent["recipe_id"]})
 
 
-def describe_training(folder: Path) -> dict[str, Any] | None:
+def describe_training(folder: Path) -> TrainingInfo | None:
     """A checkpoint's recipe and thinned curve, or None if `ropebench train` did not make it."""
-    if not (folder / TRAINING).is_file() or "command" not in (record := read_json(folder / TRAINING)):
+    if not (folder / TRAINING).is_file() or "command" not in read_json(folder / TRAINING):
         return None
-    try:
-        settings = record["settings"]
-        facts = {"recipe": recipe_name(settings), "recipe_id": recipe_id(settings), "seed": settings["seed"]}
-        facts |= {"position": settings.get("position", "rope"), "base": settings["base"]}
-        if parent := settings.get("from"):
-            facts["tuned"] = {"from": parent["recipe_id"], "scaling": settings["scaling"], "length": settings["length"]}
-        return facts | {"curve": _thinned(folder / CURVE)}
-    except (KeyError, TypeError, ValueError) as error:
-        raise UsageError(f"{folder}: {TRAINING} or {CURVE} is damaged ({error!r}). Restore it.") from error
+
+    def describe(settings: dict[str, Any], **_: object) -> TrainingInfo:
+        parent, position = settings.get("from"), settings.get("position", "rope")
+        tuned = parent and FineTuning(parent["recipe_id"], settings["scaling"], settings["length"])
+        facts = recipe_name(settings), recipe_id(settings), settings["seed"], position, settings["base"]
+        return TrainingInfo(*facts, _thinned(folder / CURVE), tuned)
+
+    return read_record(folder / TRAINING, describe, f"Restore it and {CURVE}.")
 
 
 def _thinned(path: Path) -> dict[str, list[float]]:

@@ -7,15 +7,15 @@ from typing import TypeVar
 
 from ropebench.options import format_length
 from ropebench.results.model_results import ModelResults
-from ropebench.results.records import CROP, NOT_APPLICABLE, Cell
-from ropebench.results.statistics import METRICS, paired_sign
+from ropebench.results.records import CROP, Cell, Metric
+from ropebench.results.statistics import paired_sign
+from ropebench.rope.settings import NOT_APPLICABLE
 
-PERPLEXITY_MARGIN = math.log(1.1)
+PERPLEXITY_RISE = 10
+PERPLEXITY_MARGIN = math.log(1 + PERPLEXITY_RISE / 100)
 KEPT_RETRIEVAL = 0.8
 # Below this, differences in retrieval are noise.
 MIN_REFERENCE_RETRIEVAL = 0.1
-# Each retrieval metric, and the loss that ranks by it.
-RETRIEVAL_LOSSES = {"retrieval": "retrieval_nll", "passkey": "passkey_nll"}
 
 T = TypeVar("T")
 
@@ -40,39 +40,44 @@ def in_tiers(scored: Iterable[tuple[float, float, T]]) -> list[list[T]]:
 
 
 class Verdict:
-    def __init__(self, grid: ModelResults) -> None:
-        self.grid = grid
-        measured = [name for name in RETRIEVAL_LOSSES if grid.has(name)]
-        usable = (name for name in measured if self._reference_mean(name) >= MIN_REFERENCE_RETRIEVAL)
-        self.retrieval = next(usable, None if grid.has("perplexity") else next(iter(measured), None))
-        self.cannot_retrieve = bool(measured) and self.retrieval is None
-        self.deciding = RETRIEVAL_LOSSES[self.retrieval] if self.retrieval else "perplexity"
-        self.metrics = [name for name in ("perplexity", self.retrieval) if name and grid.has(name)]
+    def __init__(self, results: ModelResults) -> None:
+        self.results = results
+        others = [metric for metric in results.judged if metric.kind != "perplexity"]
+        usable = [metric for metric in others if self._reference_mean(metric) >= MIN_REFERENCE_RETRIEVAL]
+        self.text = results.of_kind("perplexity")
+        usable = usable if usable or self.text else others
+        self.cannot_retrieve = bool(others) and not usable
+        self.metrics = [metric for metric in (self.text, *usable) if metric]
 
-    def _reference_mean(self, metric: str) -> float:
-        return self.grid.mean(metric, self.grid.reference) if self.grid.reference else math.nan
+    @property
+    def deciding(self) -> Metric:
+        first = next((metric for metric in self.metrics if metric is not self.text), self.metrics[0])
+        return self.results.metrics[first.ranked_by or first.name]
+
+    def _reference_mean(self, metric: Metric) -> float:
+        return self.results.mean(metric, self.results.reference) if self.results.reference else math.nan
 
     def _complete(self, cell: Cell) -> bool:
-        return bool(self.metrics) and not any(isinstance(self.grid.estimate(name, cell), str) for name in self.metrics)
+        return bool(self.metrics) and not any(isinstance(self.results.estimate(m, cell), str) for m in self.metrics)
 
-    def compare(self, metric: str, first: Cell, second: Cell) -> int:
+    def _loss(self, metric: Metric | None, cell: Cell) -> float:
+        return self.results.mean(metric, cell) * (-1 if metric.higher_is_better else 1) if metric else 0
+
+    def compare(self, metric: Metric, first: Cell, second: Cell) -> int:
         """1 if the first is surely better, -1 if it is surely worse, and 0 if the samples cannot tell."""
-        sign = paired_sign(self.grid.per_sample(metric, first) - self.grid.per_sample(metric, second))
-        return sign if METRICS[metric].higher_is_better else -sign
+        sign = paired_sign(self.results.per_sample(metric, first) - self.results.per_sample(metric, second))
+        return sign if metric.higher_is_better else -sign
 
     def rank(self, cells: Iterable[Cell]) -> Ranking | None:
         left = [cell for cell in cells if cell.setting != CROP and self._complete(cell)]
-        has_text = "perplexity" in self.metrics
-        tiers = in_tiers(
-            [(self.grid.mean("perplexity", c) if has_text else 0, self.grid.mean(self.deciding, c), c) for c in left]
-        )
+        tiers = in_tiers([(self._loss(self.text, cell), self._loss(self.deciding, cell), cell) for cell in left])
         if not tiers:
             return None
         leader = tiers[0][0]
 
         def ties(cell: Cell) -> bool:
-            if self.grid.samples == 1:
-                return self.grid.mean(self.deciding, cell) == self.grid.mean(self.deciding, leader)
+            if self.results.samples == 1:
+                return self.results.mean(self.deciding, cell) == self.results.mean(self.deciding, leader)
             return self.compare(self.deciding, leader, cell) == 0
 
         return Ranking([cell for tier in tiers for cell in tier], list(filter(ties, tiers[0])))
@@ -81,7 +86,7 @@ class Verdict:
         """Of those that tie for the lead, the one that costs least on short inputs."""
 
         def cost(cell: Cell) -> float:
-            estimate = self.grid.estimate("short_context_cost", cell)
+            estimate = self.results.estimate(metric, cell) if (metric := self.results.of_kind("cost")) else ""
             return math.inf if isinstance(estimate, str) else estimate.value
 
         ranking = self.rank(cells)
@@ -89,21 +94,24 @@ class Verdict:
 
     def holds(self, cell: Cell) -> bool:
         """Whether a cell is nearly as good as the reference."""
-        return bool(self.metrics) and all(
-            self.grid.mean(name, cell) <= self._reference_mean(name) + PERPLEXITY_MARGIN
-            if name == "perplexity"
-            else self.grid.mean(name, cell) >= KEPT_RETRIEVAL * self._reference_mean(name)
-            for name in self.metrics
+        return bool(self.metrics) and all(self._within_margin(metric, cell) for metric in self.metrics)
+
+    def _within_margin(self, metric: Metric, cell: Cell) -> bool:
+        value, reference = self.results.mean(metric, cell), self._reference_mean(metric)
+        if metric.higher_is_better:
+            return value >= KEPT_RETRIEVAL * reference
+        return value <= (
+            reference + PERPLEXITY_MARGIN if metric is self.text else reference * math.exp(PERPLEXITY_MARGIN)
         )
 
     def _judged(self, length: int) -> bool:
         """A shorter input than the reference's has less context, so no setting is at fault if it scores worse."""
-        return self.grid.reference is not None and length >= self.grid.reference.length
+        return self.results.reference is not None and length >= self.results.reference.length
 
     def effective_length(self, setting: str) -> int | None:
         """The longest tested length at which the setting holds, as it does at each from the reference's up to there."""
         longest = None
-        for length, cell in self.grid.settings[setting].items():
+        for length, cell in self.results.settings[setting].items():
             if self.holds(cell):
                 longest = length
             elif self._judged(length):
@@ -112,7 +120,7 @@ class Verdict:
 
     def reach(self, setting: str) -> str:
         """The effective length, in words."""
-        longest, cells = self.effective_length(setting), self.grid.settings[setting]
+        longest, cells = self.effective_length(setting), self.results.settings[setting]
         if all(NOT_APPLICABLE in cell.failures.values() for cell in cells.values()):
             return NOT_APPLICABLE
         if longest is None:
@@ -120,7 +128,7 @@ class Verdict:
         return f"{format_length(longest)}{' or more' if longest == max(cells) else ''}"
 
     def sentence(self, length: int) -> str:
-        cells = self.grid.at(length)
+        cells = self.results.at(length)
         ranking, prefix = self.rank(cells), f"{format_length(length)}:"
         if ranking is None:
             return f"{prefix} no setting has a result."
@@ -137,16 +145,14 @@ class Verdict:
 
     def against_crop(self, cell: Cell) -> str:
         """A sentence with a leading space, or nothing where cropping changes nothing."""
-        crop = self.grid.crop(cell.length)
-        if not (crop and self._complete(crop) and cell.length > self.grid.geometry.trained_length):
+        crop = self.results.crop(cell.length)
+        if not (crop and self._complete(crop) and cell.length > self.results.info.geometry.trained_length):
             return ""
-        outcomes = (f"{self._outcome(name, cell, crop)} on {name}" for name in self.metrics)
+        outcomes = (f"{self._outcome(name, cell, crop)} on {name.name}" for name in self.metrics)
         return f" Against crop it is {' and '.join(outcomes)}."
 
-    def _outcome(self, metric: str, leader: Cell, crop: Cell) -> str:
-        if self.grid.samples == 1:
-            gain = (self.grid.mean(metric, leader) - self.grid.mean(metric, crop)) * (
-                1 if METRICS[metric].higher_is_better else -1
-            )
+    def _outcome(self, metric: Metric, leader: Cell, crop: Cell) -> str:
+        if self.results.samples == 1:
+            gain = self._loss(metric, crop) - self._loss(metric, leader)
             return "ahead" if gain > 0 else "behind" if gain < 0 else "level"
         return ("worse", "tied", "better")[self.compare(metric, leader, crop) + 1]

@@ -6,7 +6,6 @@ from typing import Protocol
 from ropebench.errors import UsageError
 from ropebench.files import digest
 from ropebench.options import Listed, format_number, parse_base, parse_factor, split
-from ropebench.results.records import NO_POSITIONS, NOT_APPLICABLE
 from ropebench.rope.catalog import format_method, parse_method
 from ropebench.rope.config import RopeConfig
 from ropebench.rope.encoding import Encoding
@@ -14,8 +13,11 @@ from ropebench.rope.geometry import Geometry
 from ropebench.rope.method import Method
 from ropebench.rope.scaling import Crop, Unscaled
 
+# The statuses of cells that no pass could fill.
+NOT_APPLICABLE, NO_POSITIONS = "not-applicable", "beyond-learned-positions"
 
-class Model(Protocol):
+
+class Positional(Protocol):
     """What a setting needs to know of a loaded model."""
 
     @property
@@ -50,17 +52,17 @@ class Setting:
     def rebased(self, geometry: Geometry) -> Geometry:
         return replace(geometry, base=self.base) if self.base else geometry
 
-    def unsupported_reason(self, model: Model, length: int) -> str | None:
+    def unsupported_reason(self, model: Positional, length: int) -> str | None:
         """The status of a cell in which this model cannot run this setting, or None if it can."""
         if not model.rotates and (self.base or not isinstance(self.method, Unscaled)):
             return NOT_APPLICABLE
         return NO_POSITIONS if self.visible(model, length) > (model.position_limit or length) else None
 
-    def visible(self, model: Model, length: int) -> int:
+    def visible(self, model: Positional, length: int) -> int:
         """How many of an input's last tokens the model is shown."""
-        return min(length, model.geometry.trained_length) if self == CROP else length
+        return min(length, model.geometry.trained_length) if self == CROPPED else length
 
-    def table(self, model: Model, length: int, chosen_for: int | None = None) -> Encoding:
+    def table(self, model: Positional, length: int, chosen_for: int | None = None) -> Encoding:
         """A plain RoPE model's encoding of an input of this length, with the factor that suits `chosen_for`."""
         if self in CONTROLS:
             return model.published.encoding(length)
@@ -68,10 +70,10 @@ class Setting:
         factor = self.method.resolve_factor(geometry, chosen_for or length, self.factor)
         return self.method.encode(geometry, length, factor)
 
-    def encoding(self, model: Model, length: int, chosen_for: int | None = None) -> Encoding:
+    def encoding(self, model: Positional, length: int, chosen_for: int | None = None) -> Encoding:
         return model.adapt(self.table(model, length, chosen_for))
 
-    def canonical(self, model: Model) -> "Setting":
+    def canonical(self, model: Positional) -> "Setting":
         """Without a base that is the model's own anyway, unless that is what removes its shipped scaling."""
         if self.base is None or not model.rotates:
             return self
@@ -80,7 +82,7 @@ class Setting:
         return plain if same else self
 
 
-PUBLISHED, CROP = CONTROLS = Setting(Unscaled()), Setting(Crop())
+AS_PUBLISHED, CROPPED = CONTROLS = Setting(Unscaled()), Setting(Crop())
 
 
 def parse_settings(methods: Listed, bases: Listed | None, factors: Listed) -> list[Setting]:
@@ -90,7 +92,7 @@ def parse_settings(methods: Listed, bases: Listed | None, factors: Listed) -> li
     if not (names and base_list and factor_list):
         raise UsageError("--methods, --bases and --factors each need at least one value.")
     return [
-        CROP if isinstance(method, Crop) else Setting(method, base, factor if method.takes_factor else None)
+        CROPPED if isinstance(method, Crop) else Setting(method, base, factor if method.takes_factor else None)
         for method in map(parse_method, names)
         for base in base_list
         for factor in factor_list

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from ropebench.data.samples import Sample
+from ropebench.models.backend import Probe
 from ropebench.models.model import Tokens
-from ropebench.tasks.task import Probe, Task
+from ropebench.results.records import Metric
+from ropebench.tasks.task import Task
 
 DEPTHS, RUN, CUE = 8, 12, 4
 
@@ -20,13 +22,18 @@ class Needle:
 
 
 class NeedleTask(Task):
-    """One pass tests every depth: each secret lies within its own equal part of the text."""
+    """One pass tests every depth: each needle lies within its own equal part of the text."""
 
     def needles(self, rng: np.random.Generator, length: int) -> list[Needle]:
         return self.runs(rng, DEPTHS)
 
     def runs(self, rng: np.random.Generator, count: int) -> list[Needle]:
         return [Needle(run, run, RUN - CUE) for run in rng.choice(self.model.ordinary_tokens, (count, RUN))]
+
+    def metrics(self) -> list[Metric]:
+        loss = Metric("retrieval_nll", "loss", judged=False)
+        about = "the share of tokens that the model copies correctly from random runs hidden throughout the input"
+        return [Metric("retrieval", about=about, ranked_by=loss.name, by_depth=True), loss]
 
     def minimum_length(self, sample: Sample) -> int:
         needles = self.needles(self.generator(sample), 0)

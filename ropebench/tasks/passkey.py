@@ -2,13 +2,25 @@
 
 import numpy as np
 
+from ropebench.data.samples import Sample
+from ropebench.models.backend import Request
+from ropebench.results.records import Metric, Response
 from ropebench.tasks.needle import Needle, NeedleTask
+from ropebench.tasks.task import Scores
 
 PLACES = ("cellar", "garden", "harbour", "library", "stable", "tower", "kitchen", "market")
 DEPTHS = 4
 
 
 class Passkey(NeedleTask):
+    def metrics(self) -> list[Metric]:
+        about = "the share of five-digit codes, stated earlier in the input, that the model recalls exactly"
+        return [Metric("passkey", about=about, ranked_by="passkey_nll"), Metric("passkey_nll", "loss", judged=False)]
+
+    def score(self, sample: Sample, request: Request, response: Response) -> Scores:
+        exact = [int(hits == size) for hits, size in zip(response.hits, response.tokens, strict=True)]
+        return super().score(sample, request, response) | {"passkey": (exact, [1] * len(exact))}
+
     def needles(self, rng: np.random.Generator, length: int) -> list[Needle]:
         places, codes = rng.choice(PLACES, DEPTHS, replace=False), rng.choice(90_000, DEPTHS, replace=False) + 10_000
         return [self._needle(place, code) for place, code in zip(places, codes, strict=True)]

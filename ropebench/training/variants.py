@@ -66,7 +66,7 @@ class Parent:
             )
         self.source, self.folder, self.checkpoint = str(source), folder, checkpoint.load(folder)
         self.record = read_json(folder / TRAINING)
-        self.identity = {key: training[key] for key in ("recipe", "recipe_id")}
+        self.identity = {"recipe": training.recipe, "recipe_id": training.recipe_id}
         self.identity["weights"] = fingerprint([folder / checkpoint.weights_file(config), folder / configs.CONFIG])
 
     def fine_tunings(self, length: int, methods: Listed, bases: Listed | None, factors: Listed) -> Iterator[Variant]:

@@ -1,0 +1,30 @@
+"""`ropebench plot`: find every run in or below a folder, and draw it."""
+
+from functools import partial
+from pathlib import Path
+
+from ropebench.errors import UsageError
+from ropebench.kernel_bench import report
+from ropebench.report.plots import draw_sweep, draw_training
+from ropebench.results.records import RUN
+
+
+def plot(folder: str | Path, *, model: str | None = None) -> list[Path]:
+    """Write each run's plots (PNG and SVG), report.html and summary.tex into its own folder, and return their paths.
+
+    A folder of checkpoints gets a plot of their training. `model` names a model whose own plots are wanted.
+    """
+    root = Path(folder)
+    jobs = [partial(draw_sweep, path.parent, model) for path in sorted(root.rglob(RUN))]
+    jobs += [partial(report.draw, path.parent) for path in sorted(root.rglob(report.FACTS))]
+    if not jobs:
+        return draw_training(root)
+    written, problems = [], []
+    for job in jobs:
+        try:
+            written += job()
+        except UsageError as problem:  # One damaged run does not keep the others from being drawn.
+            problems.append(str(problem))
+    if problems:
+        raise UsageError("\n".join(problems))
+    return written

@@ -1,0 +1,63 @@
+"""Reading format 1, which stored responses alone and implied each task's metrics by its name.
+
+Cells are converted one by one, since a folder that has been extended holds both kinds.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+Fields = dict[str, Any]
+
+METRICS: dict[str, list[Fields]] = {
+    "text": [
+        {"name": "perplexity", "kind": "perplexity", "across_tokenizers": "bits_per_byte"},
+        {"name": "bits_per_byte", "kind": "loss", "judged": False},
+        {"name": "context_gain", "kind": "gain", "judged": False, "baseline": "perplexity"},
+    ],
+    "short-text": [{"name": "short_context_cost", "kind": "cost", "judged": False, "baseline": "perplexity"}],
+    "needle": [
+        {"name": "retrieval", "ranked_by": "retrieval_nll", "by_depth": True},
+        {"name": "retrieval_nll", "kind": "loss", "judged": False},
+    ],
+    "passkey": [
+        {"name": "passkey", "ranked_by": "passkey_nll"},
+        {"name": "passkey_nll", "kind": "loss", "judged": False},
+    ],
+}
+
+
+def _metrics(task: str) -> list[Fields]:
+    loss = {"name": f"{task}_nll", "kind": "loss", "judged": False}
+    return METRICS.get(task) or [{"name": f"{task}_accuracy", "ranked_by": loss["name"]}, loss]
+
+
+def header(fields: Fields, tasks: Iterable[str]) -> Fields:
+    if fields["format"] != 1:
+        return fields
+    for info in fields["models"].values():
+        if tuned := info.get("training", {}).get("tuned"):
+            tuned["parent"] = tuned.pop("from")
+    order = [*(task for task in METRICS if task in tasks), *sorted(set(tasks) - set(METRICS))]
+    return fields | {"format": 2, "metrics": [metric | {"task": task} for task in order for metric in _metrics(task)]}
+
+
+def cell(fields: Fields) -> Fields:
+    if isinstance(fields["unfinished"], dict):
+        return fields
+    results = {task: [_result(task, old) for old in results] for task, results in fields["results"].items()}
+    return fields | {"results": results, "unfinished": {old["key"]: _response(old) for old in fields["unfinished"]}}
+
+
+def _response(old: Fields) -> Fields:
+    return {name: old[name] for name in ("loss", "hits", "tokens")}
+
+
+def _result(task: str, old: Fields) -> Fields:
+    loss, hits, tokens = old["loss"], old["hits"], old["tokens"]
+    scores = {metric["name"]: [loss if "kind" in metric else hits, tokens] for metric in _metrics(task)}
+    if task == "text":
+        scores["bits_per_byte"] = [[sum(loss) / math.log(2)], [old["bytes"]]]
+    if task == "passkey":
+        scores["passkey"] = [[int(right == size) for right, size in zip(hits, tokens, strict=True)], [1] * len(hits)]
+    return {"key": old["key"], "response": _response(old), "scores": scores}

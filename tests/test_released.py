@@ -1,0 +1,79 @@
+"""What release 0.2.0 (670517d) wrote and documented. tests/released/ holds its files, which are never written again."""
+
+import json
+import math
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from helpers import ROOT, write_books
+
+import ropebench
+from ropebench import Encoding
+from ropebench.results.records import load_run
+from ropebench.results.summary import summarise
+
+RELEASED = ROOT / "tests" / "released"
+SWEEP = {"methods": "yarn", "lengths": "512,1k", "trained_length": 512, "samples": 3, "device": "cpu"}
+SEARCH = {"length": 512, "trained_length": 256, "samples": 2, "start": "yarn", "factors": 2, "budget": 24}
+
+
+def copy(name):
+    return Path(shutil.copytree(RELEASED / name, name))
+
+
+def assert_same_values(table, name, **tolerance):
+    index = ["setting", "length", "metric"]
+    old = pd.read_csv(RELEASED / name / "summary.csv").set_index(index)[["factor", "value", "samples", "status"]]
+    pd.testing.assert_frame_equal(
+        table.set_index(index).loc[old.index, old.columns], old, check_dtype=False, **tolerance
+    )
+
+
+def test_the_manuals_python_examples_run(capsys):
+    exec((RELEASED / "python_examples.txt").read_text(), {})
+    assert "vllm serve" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["sweep", "search", "checkpoint-sweep"])
+def test_a_run_folder_opens_with_the_same_values(name):
+    assert_same_values(summarise(load_run(copy(name))), name)
+    assert Path(name, "report.html") in ropebench.plot(name)
+
+
+def test_its_sweep_is_repeated_with_no_pass_and_then_extended(passes):
+    assert_same_values(ropebench.sweep(**SWEEP, tasks="text,needle,passkey", out=copy("sweep")), "sweep")
+    assert passes == []
+    extended = ropebench.sweep(**SWEEP | {"methods": "ntk"}, out="sweep")
+    assert_same_values(extended, "sweep")
+    assert len(passes) == 3 * 3 and "ntk" in set(extended.setting)
+
+
+def test_its_search_is_repeated_with_the_same_table_and_exports():
+    write_books(Path("books"), 6)
+    result = ropebench.search(**SEARCH, corpus="books", device="cpu", out=copy("search"))
+    old, new = (json.loads(path.read_text()) for path in (RELEASED / "search" / "best.json", result.table))
+    assert new["long_factor"] == pytest.approx(old["long_factor"], rel=1e-3)
+    assert json.loads(ropebench.export(result.table, 512, "transformers").text)["rope_parameters"]["long_factor"]
+
+
+def test_its_checkpoint_gives_the_same_values():
+    options = {"methods": "yarn", "lengths": "64,128", "tasks": "text", "samples": 2, "device": "cpu"}
+    table = ropebench.sweep(model=copy("checkpoint"), corpus=write_books(Path("books"), 6), **options)
+    assert_same_values(table, "checkpoint-sweep", rtol=1e-4, atol=1e-5)
+
+
+def test_a_key_does_not_depend_on_the_last_bit_of_a_frequency(passes, monkeypatch):
+    """NumPy's powers differ in that bit between processors."""
+    ropebench.sweep(**SWEEP, tasks="text", out="here")
+    finish = Encoding.__post_init__
+
+    def one_bit_off(encoding):
+        finish(encoding)
+        object.__setattr__(encoding, "frequencies", tuple(math.nextafter(x, 2) for x in encoding.frequencies))
+
+    keys = [{key for cell in load_run(Path("here")).cells.values() for key, _ in cell.responses()}]
+    monkeypatch.setattr(Encoding, "__post_init__", one_bit_off)
+    ropebench.sweep(**SWEEP, tasks="text", out="there")
+    assert {key for cell in load_run(Path("there")).cells.values() for key, _ in cell.responses()} == keys[0]
