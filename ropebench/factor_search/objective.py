@@ -79,7 +79,7 @@ class TextAndNeedle(NeedleTask):
     A long input has room for more needles and more scored text, which steady the loss at almost no cost.
     """
 
-    def needles(self, rng: np.random.Generator, length: int) -> list[Needle]:
+    def draw_needles(self, rng: np.random.Generator, length: int) -> list[Needle]:
         return self.runs(rng, DEPTHS * _plenty(length))
 
     def minimum_length(self, sample: Sample) -> int:

@@ -13,7 +13,7 @@ from ropebench.models import checkpoint, configs, hardware, pretrained
 from ropebench.models.local import LocalBackend
 from ropebench.models.model import Model, fingerprint
 from ropebench.options import parse_length
-from ropebench.results.records import ModelConfig
+from ropebench.results.model_config import ModelConfig
 from ropebench.results.training import TRAINING
 from ropebench.terminal import log
 

@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 
 from ropebench.files import digest
 from ropebench.options import format_length, format_number
-from ropebench.results.records import ModelConfig
+from ropebench.results.model_config import ModelConfig
 from ropebench.rope.config import METHOD_NAMES, RopeConfig
 from ropebench.rope.encoding import Encoding
 from ropebench.rope.geometry import Geometry

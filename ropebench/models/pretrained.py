@@ -12,7 +12,7 @@ from ropebench.kernels.matmul import Linear
 from ropebench.models import configs, memory
 from ropebench.models.local import LocalBackend
 from ropebench.models.model import Model, fingerprint
-from ropebench.results.records import ModelConfig
+from ropebench.results.model_config import ModelConfig
 
 DOWNLOADED = ["*.json", "model*.safetensors", "*.txt", "tokenizer.model"]
 KEPT_FIELDS = (

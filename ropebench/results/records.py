@@ -11,6 +11,7 @@ from attrs import field
 from ropebench.errors import UsageError
 from ropebench.files import digest, read_json, read_record, record, write_json
 from ropebench.results import migration
+from ropebench.results.model_config import ModelConfig
 from ropebench.rope.config import RopeConfig
 from ropebench.rope.encoding import Encoding
 from ropebench.rope.geometry import Geometry
@@ -106,22 +107,6 @@ class Cell:
     def responses(self) -> Iterator[tuple[str, Response]]:
         yield from ((result.key, result.response) for results in self.results.values() for result in results)
         yield from self.unfinished.items()
-
-
-@record
-class ModelConfig:
-    """The fields of a model's config that position depends on, and its size."""
-
-    model_type: str
-    max_position_embeddings: int
-    nested: bool
-    """Whether they stand in a `text_config`."""
-    layout: str
-    hidden_size: int = 0
-    vocab_size: int = 0
-    num_hidden_layers: int = 0
-    rope_parameters: dict[str, Any] = field(factory=dict)
-    original_max_position_embeddings: int | None = None
 
 
 @record

@@ -24,8 +24,8 @@ class Needle:
 class NeedleTask(Task):
     """One pass tests every depth: each needle lies within its own equal part of the text."""
 
-    def needles(self, rng: np.random.Generator, length: int) -> list[Needle]:
-        return self.runs(rng, DEPTHS)
+    def draw_needles(self, rng: np.random.Generator, length: int) -> list[Needle]:
+        return self.runs(rng, self.needles)
 
     def runs(self, rng: np.random.Generator, count: int) -> list[Needle]:
         return [Needle(run, run, RUN - CUE) for run in rng.choice(self.model.ordinary_tokens, (count, RUN))]
@@ -36,13 +36,13 @@ class NeedleTask(Task):
         return [Metric("retrieval", about=about, ranked_by=loss.name, by_depth=True), loss]
 
     def minimum_length(self, sample: Sample) -> int:
-        needles = self.needles(self.generator(sample), 0)
+        needles = self.draw_needles(self.generator(sample), 0)
         hidden = len(needles) * max(len(needle.hidden) for needle in needles)
         return (self.model.bos is not None) + hidden + sum(len(needle.asked) for needle in needles)
 
     def probe(self, sample: Sample, length: int) -> Probe:
         rng = self.generator(sample)
-        needles = self.needles(rng, length)
+        needles = self.draw_needles(rng, length)
         places, order = rng.random(len(needles)), rng.permutation(len(needles))
         tokens = self.window(sample, length)
         first, end = int(self.model.bos is not None), length - sum(len(needle.asked) for needle in needles)

@@ -21,7 +21,7 @@ class Passkey(NeedleTask):
         exact = [int(hits == size) for hits, size in zip(response.hits, response.tokens, strict=True)]
         return super().score(sample, request, response) | {"passkey": (exact, [1] * len(exact))}
 
-    def needles(self, rng: np.random.Generator, length: int) -> list[Needle]:
+    def draw_needles(self, rng: np.random.Generator, length: int) -> list[Needle]:
         places, codes = rng.choice(PLACES, DEPTHS, replace=False), rng.choice(90_000, DEPTHS, replace=False) + 10_000
         return [self._needle(place, code) for place, code in zip(places, codes, strict=True)]
 

@@ -24,6 +24,7 @@ class Task(ABC):
     targets: int
     name: str = field(default="", kw_only=True)
     """As in `--tasks`, with any options."""
+    needles: int = field(default=8, kw_only=True)
 
     @abstractmethod
     def probe(self, sample: Sample, length: int) -> Request: ...
