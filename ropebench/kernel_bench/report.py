@@ -8,7 +8,6 @@ from matplotlib.figure import Figure
 from ropebench.files import read_json, write_atomically
 from ropebench.options import format_length
 from ropebench.report import style
-from ropebench.report.kernel_targets import judge
 from ropebench.tables import Section, markdown
 
 CSV, FACTS = "kernels.csv", "kernels.json"
@@ -26,8 +25,8 @@ def sections(folder: Path) -> list[Section]:
     grid = facts["grid"]
     about = [
         f"{versions}; batch 1, {grid['heads']} query heads, {table.key_heads.iloc[0]} key heads.",
-        "Cells are median milliseconds, with the share of the limit: a copy of the same bytes, or a large matrix "
-        "product. Error (relative, against float64) and memory are the largest in the row.",
+        "Cells are median milliseconds, with the share of the limit: a copy of the same bytes, or a large matmul. "
+        "Error (relative, against float64) and memory are the largest in the row.",
     ]
     absent = table[table.status.isin(["needs-gpu", "not-installed"])]
     for status, rows in absent.groupby("status"):
@@ -36,7 +35,7 @@ def sections(folder: Path) -> list[Section]:
     for work, rows in table.drop(absent.index).groupby("work", sort=False):
         lines = [_line(group) for _, group in rows.groupby(["dtype", "head_dim", "kernel"], sort=False)]
         found.append(Section(work, [pd.DataFrame(lines).fillna("")]))
-    return [*found, Section("Targets", [judge(table, facts)])]
+    return found
 
 
 def _line(rows: pd.DataFrame) -> dict[str, object]:

@@ -1,11 +1,19 @@
-"""The kernels' speed targets, judged as ratios within one run of `kernel-bench`."""
+"""The kernels' speed targets, judged as ratios within one run of `kernel-bench`.
 
+python -m benchmarks.kernel_targets FOLDER
+"""
+
+import argparse
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from ropebench.files import read_json
+from ropebench.kernel_bench.report import CSV, FACTS
 from ropebench.options import format_length
+from ropebench.tables import Section, show
 
 SHAPE = ["dtype", "head_dim", "length"]
 # Two timings of one kernel differ by about this much, so "no slower" allows it.
@@ -81,3 +89,10 @@ def judge(table: pd.DataFrame, facts: dict[str, Any]) -> pd.DataFrame:
             {"target": target.title, "needs": f"{target.speedup:.2f}", "peer / ours": spread, "outcome": outcome}
         )
     return pd.DataFrame(rows)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="A folder that kernel-bench wrote.")
+    folder = parser.parse_args().folder
+    show([Section("Targets", [judge(pd.read_csv(folder / CSV), read_json(folder / FACTS))])])
