@@ -1,4 +1,4 @@
-"""Time candidate block sizes of the Triton kernels on this GPU, for choosing those in ropebench/kernels/tiles.py.
+"""Time candidate block sizes of the Triton kernels on this GPU, for choosing those in ropebench/kernels/attention_launch.py.
 
     python -m benchmarks.tune_tiles [FORM:HEAD_DIM]...
 
@@ -64,7 +64,7 @@ def run_with(form: str, case: Case, candidate: Candidate) -> partial:
                 return run()
         with (
             patch.object(attention_launch, "pick", lambda *_: Tiles(*candidate[:6])),
-            patch.object(attention_launch, "PROGRAMS_PER_PROCESSOR", candidate[6]),
+            patch.object(attention_launch, "PROGRAMS_PER_SM", candidate[6]),
         ):
             return run()
 

@@ -35,7 +35,7 @@ SDPA_BACKENDS = {
 Contenders = dict[str, Callable[[], Run]]
 
 
-def _problem(shape: Shape, rule: Method | Encoding, queries: int | None = None) -> AttentionInputs:
+def _inputs(shape: Shape, rule: Method | Encoding, queries: int | None = None) -> AttentionInputs:
     if isinstance(rule, Method):
         rule = rule.encode(Geometry(shape.head_dim, 1e4, TRAINED_LENGTH), shape.length)
     k, v = shape.random(shape.key_heads), shape.random(shape.key_heads)
@@ -46,8 +46,8 @@ def _problem(shape: Shape, rule: Method | Encoding, queries: int | None = None) 
     )
 
 
-def _case(shape: Shape, problem: AttentionInputs, others: Contenders, flops: float | None = None) -> Case:
-    q, k, v, placement = problem.q, problem.k, problem.v, problem.placement
+def _case(shape: Shape, inputs: AttentionInputs, others: Contenders, flops: float | None = None) -> Case:
+    q, k, v, placement = inputs.q, inputs.k, inputs.v, inputs.placement
     truth = attention(q[:, :, -CHECKED_QUERIES:].double(), k.double(), v.double(), placement, kernel="reference")
 
     def error(result: Results) -> float:
@@ -66,11 +66,11 @@ def _causal_flops(shape: Shape) -> float:
     return 2.0 * shape.length**2 * shape.heads * shape.head_dim
 
 
-def _fully_fused(shape: Shape, problem: AttentionInputs) -> Run:
+def _fully_fused(shape: Shape, inputs: AttentionInputs) -> Run:
     shape.require_gpu()
     from ropebench.kernels.attention_launch import attend
 
-    return partial(attend, problem, rotate_keys=True)
+    return partial(attend, inputs, rotate_keys=True)
 
 
 def _sdpa(shape: Shape, backend: str, rotated: Callable[[], tuple[Tensor, ...]], v: Tensor) -> Run:
@@ -98,64 +98,64 @@ def _flex(shape: Shape, nearest: int = 0, farthest: int | None = None) -> Callab
     return partial(compiled(flex_attention), block_mask=mask, enable_gqa=True)
 
 
-def _dense(shape: Shape, problem: AttentionInputs) -> Run:
+def _dense(shape: Shape, inputs: AttentionInputs) -> Run:
     """Full score matrices, as the two-window methods' authors compute them."""
-    if problem.q.is_cpu and shape.heads * shape.length**2 * shape.dtype.itemsize > MAX_DENSE_CPU_BYTES:
+    if inputs.q.is_cpu and shape.heads * shape.length**2 * shape.dtype.itemsize > MAX_DENSE_CPU_BYTES:
         raise LeftOut("too-large")
-    far, group = problem.placement.encoding.far, shape.heads // shape.key_heads
+    far, group = inputs.placement.encoding.far, shape.heads // shape.key_heads
     everywhere = torch.ones(shape.length, shape.length, dtype=torch.bool, device=shape.device)
     future, is_far = everywhere.triu(1), everywhere.tril(-far.window) if far else None
 
     def scores(q: Tensor, k: Tensor) -> Tensor:
-        return (q * problem.scale) @ k.repeat_interleave(group, 1).mT
+        return (q * inputs.scale) @ k.repeat_interleave(group, 1).mT
 
     def run() -> Tensor:
-        logits = scores(*problem.near())
+        logits = scores(*inputs.near())
         if is_far is not None:
-            logits = torch.where(is_far, scores(*problem.far()), logits)
-        return logits.masked_fill_(future, -torch.inf).softmax(-1) @ problem.v.repeat_interleave(group, 1)
+            logits = torch.where(is_far, scores(*inputs.far()), logits)
+        return logits.masked_fill_(future, -torch.inf).softmax(-1) @ inputs.v.repeat_interleave(group, 1)
 
     return run
 
 
 def prefill(shape: Shape) -> Case:
     """Plain causal attention. The peers rotate with our rotation, which is the fastest at hand."""
-    problem = _problem(shape, Yarn())
+    inputs = _inputs(shape, Yarn())
 
     def flex() -> Run:
         attend = _flex(shape)
-        return lambda: attend(*problem.near(), problem.v)
+        return lambda: attend(*inputs.near(), inputs.v)
 
     def flash_attn() -> Run:
         shape.require_gpu()
         from flash_attn import flash_attn_func
 
-        return lambda: flash_attn_func(
-            *(x.transpose(1, 2) for x in (*problem.near(), problem.v)), causal=True
-        ).transpose(1, 2)
+        return lambda: flash_attn_func(*(x.transpose(1, 2) for x in (*inputs.near(), inputs.v)), causal=True).transpose(
+            1, 2
+        )
 
-    others: Contenders = {"triton-qk": partial(_fully_fused, shape, problem)}
-    others |= {f"sdpa-{name}": partial(_sdpa, shape, name, problem.near, problem.v) for name in SDPA_BACKENDS}
-    others |= {"flex": flex, "flash-attn": flash_attn, "dense": partial(_dense, shape, problem)}
-    return _case(shape, problem, others, _causal_flops(shape))
+    others: Contenders = {"triton-qk": partial(_fully_fused, shape, inputs)}
+    others |= {f"sdpa-{name}": partial(_sdpa, shape, name, inputs.near, inputs.v) for name in SDPA_BACKENDS}
+    others |= {"flex": flex, "flash-attn": flash_attn, "dense": partial(_dense, shape, inputs)}
+    return _case(shape, inputs, others, _causal_flops(shape))
 
 
 def two_window(shape: Shape) -> Case:
     window = min(WINDOW, max(1, shape.length // 2))
-    problem = _problem(shape, SelfExtend(window=window, group=2 + shape.length // 1024))
+    inputs = _inputs(shape, SelfExtend(window=window, group=2 + shape.length // 1024))
 
     def flex() -> Run:
         """Two calls, merged by log-sum-exp."""
         attend_near, attend_far, request = _flex(shape, farthest=window), _flex(shape, window), AuxRequest(lse=True)
 
         def run() -> Tensor:
-            near, near_extra = attend_near(*problem.near(), problem.v, return_aux=request)
-            far, far_extra = attend_far(*problem.far(), problem.v, return_aux=request)
+            near, near_extra = attend_near(*inputs.near(), inputs.v, return_aux=request)
+            far, far_extra = attend_far(*inputs.far(), inputs.v, return_aux=request)
             return near.lerp(far, (far_extra.lse - near_extra.lse).sigmoid()[..., None].to(near.dtype))
 
         return run
 
-    return _case(shape, problem, {"flex": flex, "dense": partial(_dense, shape, problem)}, _causal_flops(shape))
+    return _case(shape, inputs, {"flex": flex, "dense": partial(_dense, shape, inputs)}, _causal_flops(shape))
 
 
 class _Unskipped(AttentionInputs):
@@ -164,47 +164,47 @@ class _Unskipped(AttentionInputs):
 
 
 def alibi_prefill(shape: Shape) -> Case:
-    problem = _problem(shape, alibi(shape.heads))
+    inputs = _inputs(shape, alibi(shape.heads))
 
     def flex() -> Run:
-        slopes = problem.placement.slopes
+        slopes = inputs.placement.slopes
 
         def penalise(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
             return score + slopes[head] * (key - query)
 
-        return partial(_flex(shape), problem.q, problem.k, problem.v, score_mod=penalise)
+        return partial(_flex(shape), inputs.q, inputs.k, inputs.v, score_mod=penalise)
 
     def unskipped() -> Run:
-        return partial(BACKENDS[choose(problem)], _Unskipped(**vars(problem)))
+        return partial(BACKENDS[choose(inputs)], _Unskipped(**vars(inputs)))
 
-    return _case(shape, problem, {"no-skipping": unskipped, "flex": flex})
+    return _case(shape, inputs, {"no-skipping": unskipped, "flex": flex})
 
 
-def _copy(problem: AttentionInputs) -> Run:
+def _copy(inputs: AttentionInputs) -> Run:
     """Reading and writing K moves as many bytes as reading K and V."""
-    return problem.k.clone
+    return inputs.k.clone
 
 
 def decode(shape: Shape) -> Case:
     """One query over a cache of unrotated keys."""
-    problem = _problem(shape, Yarn(), queries=1)
-    cos, sin = wide_tables(problem.placement.near, shape.dtype)
+    inputs = _inputs(shape, Yarn(), queries=1)
+    cos, sin = wide_tables(inputs.placement.near, shape.dtype)
 
     def rotate(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
         return rotate_half(q, cos[:, -1:], sin[:, -1:]), rotate_half(k, cos, sin)
 
     def peer(backend: str) -> Run:
-        return _sdpa(shape, backend, partial(compiled(rotate), problem.q, problem.k), problem.v)
+        return _sdpa(shape, backend, partial(compiled(rotate), inputs.q, inputs.k), inputs.v)
 
     def rotated_cache() -> Run:
-        ready = replace(problem, k=problem.near_keys(), keys_rotated=True)
+        ready = replace(inputs, k=inputs.near_keys(), keys_rotated=True)
         return partial(BACKENDS[choose(ready)], ready)
 
     others: Contenders = {f"compile+sdpa-{name}": partial(peer, name) for name in ("cudnn", "flash")}
-    return _case(shape, problem, others | {"rotated-cache": rotated_cache, COPY: partial(_copy, problem)})
+    return _case(shape, inputs, others | {"rotated-cache": rotated_cache, COPY: partial(_copy, inputs)})
 
 
 def two_window_decode(shape: Shape) -> Case:
-    problem = _problem(shape, SelfExtend(window=WINDOW, group=2 + shape.length // 1024), queries=1)
-    reference: Contenders = {"reference": lambda: partial(attention_pytorch.blocked, problem)}
-    return _case(shape, problem, reference | {COPY: partial(_copy, problem)})
+    inputs = _inputs(shape, SelfExtend(window=WINDOW, group=2 + shape.length // 1024), queries=1)
+    reference: Contenders = {"reference": lambda: partial(attention_pytorch.blocked, inputs)}
+    return _case(shape, inputs, reference | {COPY: partial(_copy, inputs)})

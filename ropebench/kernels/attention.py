@@ -54,11 +54,11 @@ def attention(
         q = (q * torch.where(rotated, placement.logit_scale.float(), 1)).to(q.dtype)
     window = sliding_window if sliding_window and sliding_window < keys else None
     scale = q.shape[-1] ** -0.5 if scale is None else scale
-    problem = AttentionInputs(q, k, v, placement, scale, layout, kernel, window, keys_rotated)
-    dispatch.show(problem)
-    path = choose(problem)
-    dispatch.record(f"attention:{path}")
-    return BACKENDS[path](problem)
+    inputs = AttentionInputs(q, k, v, placement, scale, layout, kernel, window, keys_rotated)
+    dispatch.show(inputs)
+    backend = choose(inputs)
+    dispatch.record(f"attention:{backend}")
+    return BACKENDS[backend](inputs)
 
 
 def _check(q: Tensor, k: Tensor, v: Tensor, placement: Placement, keys: int, sliding_window: int | None) -> None:
@@ -81,22 +81,22 @@ def _check(q: Tensor, k: Tensor, v: Tensor, placement: Placement, keys: int, sli
         raise UsageError(f"A sliding window must hold 1 token or more, not {sliding_window}.")
 
 
-RACE_REPEATS = 5
+AUTOTUNE_REPEATS = 5
 HEAD_START_CYCLES = 10**7
 CHECKED_KEYS = 300
 # Below these many keys, SDPA wins on a CPU even where blocks have faster products.
 MIN_BLOCKED_KEYS = {torch.bfloat16: 1024, torch.float32: 1536}
 
 
-def _triton(problem: AttentionInputs) -> Tensor:
+def _triton(inputs: AttentionInputs) -> Tensor:
     from ropebench.kernels import attention_launch
 
-    return attention_launch.attend(problem)
+    return attention_launch.attend(inputs)
 
 
-def _sdpa_with(backend: SDPBackend, problem: AttentionInputs) -> Tensor:
+def _sdpa_with(backend: SDPBackend, inputs: AttentionInputs) -> Tensor:
     with sdpa_kernel(backend):
-        return attention_pytorch.sdpa(problem)
+        return attention_pytorch.sdpa(inputs)
 
 
 BACKENDS: dict[str, Callable[[AttentionInputs], Tensor]] = {
@@ -111,79 +111,79 @@ BACKENDS: dict[str, Callable[[AttentionInputs], Tensor]] = {
 _autotuned: dict[tuple[object, ...], str] = {}
 
 
-def choose(problem: AttentionInputs) -> str:
-    """The name of the path that this problem takes."""
-    q = problem.q
+def choose(inputs: AttentionInputs) -> str:
+    """The name of the backend that this inputs takes."""
+    q = inputs.q
     # The attention kernels have no backward pass: training pairs the fused rotation with PyTorch's attention.
-    if not dispatch.may_fuse(problem.kernel, q.device, q.dtype) or problem.needs_grad:
-        return _pytorch_path(problem)
-    if problem.kernel == "fused":
+    if not dispatch.may_fuse(inputs.kernel, q.device, q.dtype) or inputs.needs_grad:
+        return _pytorch_backend(inputs)
+    if inputs.kernel == "fused":
         return "triton"
-    kind = _kind(problem)
-    if kind not in _autotuned:
-        _autotuned[kind] = _autotune(problem)
-    return _autotuned[kind]
+    key = _autotune_key(inputs)
+    if key not in _autotuned:
+        _autotuned[key] = _autotune(inputs)
+    return _autotuned[key]
 
 
-def _pytorch_path(problem: AttentionInputs) -> str:
-    q, keys = problem.q, problem.k.shape[2]
-    suits_sdpa = problem.is_plain and q.shape[2] in (1, keys) and not (q.is_cuda and q.dtype == torch.float64)
+def _pytorch_backend(inputs: AttentionInputs) -> str:
+    q, keys = inputs.q, inputs.k.shape[2]
+    suits_sdpa = inputs.is_plain and q.shape[2] in (1, keys) and not (q.is_cuda and q.dtype == torch.float64)
     fast_blocks = q.is_cpu and q.shape[2] > 1 and has_fast_matmul(q.dtype)
-    if problem.needs_grad and not (problem.placement.encoding.far or problem.placement.padding):
+    if inputs.needs_grad and not (inputs.placement.encoding.far or inputs.placement.padding):
         return "sdpa" if suits_sdpa and not fast_blocks else "recomputing"
     return "sdpa" if suits_sdpa and not (fast_blocks and keys >= MIN_BLOCKED_KEYS[q.dtype]) else "blocked"
 
 
-def _kind(problem: AttentionInputs) -> tuple[object, ...]:
+def _autotune_key(inputs: AttentionInputs) -> tuple[object, ...]:
     """What the winner depends on. Sizes within a factor of two share one race."""
-    (batch, heads, queries, head_dim), (_, key_heads, keys, _) = problem.q.shape, problem.k.shape
+    (batch, heads, queries, head_dim), (_, key_heads, keys, _) = inputs.q.shape, inputs.k.shape
     sizes = ((size - 1).bit_length() for size in (batch, queries, keys))
-    encoding = problem.placement.encoding
-    variant = problem.is_plain, encoding.far is None, encoding.slopes is None, len(encoding.frequencies), problem.layout
+    encoding = inputs.placement.encoding
+    variant = inputs.is_plain, encoding.far is None, encoding.slopes is None, len(encoding.frequencies), inputs.layout
     shape = heads, key_heads, head_dim, queries == keys, *sizes
-    return problem.q.device, problem.q.dtype, problem.keys_rotated, *shape, *variant
+    return inputs.q.device, inputs.q.dtype, inputs.keys_rotated, *shape, *variant
 
 
-def _autotune(problem: AttentionInputs) -> str:
-    """Time the paths that can take this problem on the GPU, and name the fastest."""
-    fallback = _pytorch_path(problem)
-    if not _triton_agrees(problem):
+def _autotune(inputs: AttentionInputs) -> str:
+    """Time the backends that can take this inputs on the GPU, and name the fastest."""
+    fallback = _pytorch_backend(inputs)
+    if not _triton_agrees(inputs):
         return fallback
     if fallback == "blocked":
         return "triton"
-    rivals = ["sdpa"] if problem.q.element_size() > 2 else ["sdpa-flash"]
-    if rivals != ["sdpa"] and problem.q.shape[2] > 1:  # cuDNN plans anew for each length, so it must not decode.
+    rivals = ["sdpa"] if inputs.q.element_size() > 2 else ["sdpa-flash"]
+    if rivals != ["sdpa"] and inputs.q.shape[2] > 1:  # cuDNN plans anew for each length, so it must not decode.
         rivals.append("sdpa-cudnn")
-    times = {"triton": _milliseconds("triton", problem)}
+    times = {"triton": _milliseconds("triton", inputs)}
     for name in rivals:
         # A backend says that it does not take a shape by warning and raising.
         with warnings.catch_warnings(action="ignore"), suppress(RuntimeError):
-            times[name] = _milliseconds(name, problem)
+            times[name] = _milliseconds(name, inputs)
     return min(times, key=times.__getitem__)
 
 
-def _triton_agrees(problem: AttentionInputs) -> bool:
-    """Check the kernel on a short random problem of the same kind."""
-    (_, heads, queries, head_dim), key_heads = problem.q.shape, problem.k.shape[1]
-    probe = partial(dispatch.probe, problem.q.device, problem.q.dtype, 1)
+def _triton_agrees(inputs: AttentionInputs) -> bool:
+    """Check the kernel on a short random inputs of the same kind."""
+    (_, heads, queries, head_dim), key_heads = inputs.q.shape, inputs.k.shape[1]
+    probe = partial(dispatch.probe, inputs.q.device, inputs.q.dtype, 1)
     q, k = probe(heads, min(queries, CHECKED_KEYS), head_dim), probe(key_heads, CHECKED_KEYS, head_dim)
-    encoding = problem.placement.encoding
+    encoding = inputs.placement.encoding
     if encoding.far:
         encoding = replace(encoding, far=replace(encoding.far, window=CHECKED_KEYS // 3))
-    small = replace(problem, q=q, k=k, v=k.flip(2), placement=Placement(encoding, CHECKED_KEYS, q.device))
-    paths = {"fused": _triton, "reference": attention_pytorch.blocked}
-    return dispatch.agrees("attention", lambda kernel: paths[kernel](replace(small, kernel=kernel)))
+    small = replace(inputs, q=q, k=k, v=k.flip(2), placement=Placement(encoding, CHECKED_KEYS, q.device))
+    backends = {"fused": _triton, "reference": attention_pytorch.blocked}
+    return dispatch.agrees("attention", lambda kernel: backends[kernel](replace(small, kernel=kernel)))
 
 
-def _milliseconds(path: str, problem: AttentionInputs) -> float:
-    with dispatch.recording(), torch.cuda.device_of(problem.q):
-        BACKENDS[path](problem)
-        marks = [torch.cuda.Event(enable_timing=True) for _ in range(RACE_REPEATS + 1)]
+def _milliseconds(backend: str, inputs: AttentionInputs) -> float:
+    with dispatch.recording(), torch.cuda.device_of(inputs.q):
+        BACKENDS[backend](inputs)
+        marks = [torch.cuda.Event(enable_timing=True) for _ in range(AUTOTUNE_REPEATS + 1)]
         # A head start lets the host queue every call. Without it, short ones would be ranked by launch time.
         torch.cuda._sleep(HEAD_START_CYCLES)
         marks[0].record()
         for mark in marks[1:]:
-            BACKENDS[path](problem)
+            BACKENDS[backend](inputs)
             mark.record()
         marks[-1].synchronize()
     return min(start.elapsed_time(stop) for start, stop in pairwise(marks))

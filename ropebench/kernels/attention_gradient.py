@@ -18,15 +18,15 @@ TILE_BYTES = 1 << 20
 MIN_BLOCK, MAX_BLOCK = 64, 256
 
 
-def attend(problem: AttentionInputs) -> Tensor:
+def attend(inputs: AttentionInputs) -> Tensor:
     """For problems with no far positions and no padding."""
-    (q, k), v = problem.near(), problem.v
+    (q, k), v = inputs.near(), inputs.v
     batch, heads = q.shape[:2]
     if (group := heads // k.shape[1]) > 1:
         k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
-    slopes = problem.placement.slopes.repeat(batch) if problem.placement.encoding.slopes else None
-    operands = (x.contiguous().flatten(0, 1) for x in (q * problem.scale, k, v))
-    return forward(*operands, slopes, problem.sliding_window or k.shape[2]).view(q.shape)
+    slopes = inputs.placement.slopes.repeat(batch) if inputs.placement.encoding.slopes else None
+    operands = (x.contiguous().flatten(0, 1) for x in (q * inputs.scale, k, v))
+    return forward(*operands, slopes, inputs.sliding_window or k.shape[2]).view(q.shape)
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:

@@ -15,14 +15,14 @@ from ropebench.kernels.rotation_triton import power_of_two
 
 
 class Tiles(NamedTuple):
-    rows: int
-    keys: int
+    block_m: int
+    block_n: int
     warps: int
     stages: int
     descriptors: bool = False
     """Load K and V through Hopper's tensor memory accelerator. Elsewhere Triton emulates it poorly."""
     registers: int | None = None
-    """A limit for each thread. Without one, the assembler may spill a few to let more programs share a processor."""
+    """A limit for each thread. Without one, the assembler may spill a few to let more programs share an SM."""
 
 
 DECODE_ROWS = 16
@@ -60,7 +60,7 @@ FLOAT32 = {32: Tiles(64, 32, 4, 2), 64: Tiles(64, 32, 4, 2), 128: Tiles(32, 32, 
 def pick(form: str, block_dim: int, element_size: int, capability: int) -> Tiles:
     if element_size == 4:
         tiles = FLOAT32[block_dim]
-        return tiles._replace(rows=DECODE_ROWS) if form == "decode" else tiles
+        return tiles._replace(block_m=DECODE_ROWS) if form == "decode" else tiles
     table: dict[str, Any] = HOPPER if capability == 90 else AMPERE
     return Tiles(*table[form][DIMS.index(block_dim)])
 
@@ -68,12 +68,12 @@ def pick(form: str, block_dim: int, element_size: int, capability: int) -> Tiles
 MAX_HEAD_DIM = 256
 MAX_SPLITS = 128
 MIN_KEYS_PER_SPLIT = 256
-PROGRAMS_PER_PROCESSOR = 2
+PROGRAMS_PER_SM = 2
 
 
 @cache
 def card(device: torch.device) -> tuple[int, int]:
-    """The compute capability and the number of multiprocessors. The interpreter gets an A100's."""
+    """The compute capability and the number of SMs. The interpreter gets an A100's."""
     if device.type != "cuda":
         return 80, 108
     properties = torch.cuda.get_device_properties(device)
@@ -90,57 +90,57 @@ def _describable(x: Tensor) -> bool:
     return x.data_ptr() % 16 == 0 and all(step and step % 8 == 0 for step in x.stride()[:3])
 
 
-def attend(problem: AttentionInputs, rotate_keys: bool | None = None) -> Tensor:
+def attend(inputs: AttentionInputs, rotate_keys: bool | None = None) -> Tensor:
     """Run the kernel. Q is always rotated on chip; `rotate_keys` says whether K is too, or once beforehand.
 
     By default K is rotated on chip only in decoding, where each key is read once: prefill would repeat the work
     for every block of queries.
     """
-    batch, heads, queries, head_dim = problem.q.shape
+    batch, heads, queries, head_dim = inputs.q.shape
     if head_dim > MAX_HEAD_DIM:
         raise UsageError(f"The fused kernel takes heads of up to {MAX_HEAD_DIM}, not {head_dim}. Use --kernel auto.")
-    q, k, v = map(_readable, (problem.q, problem.k, problem.v))
-    if k is not problem.k:  # With nothing to rotate, near_keys() returns the problem's own k.
-        problem = replace(problem, k=k)
-    placement, keys, group = problem.placement, problem.k.shape[2], heads // problem.k.shape[1]
+    q, k, v = map(_readable, (inputs.q, inputs.k, inputs.v))
+    if k is not inputs.k:  # With nothing to rotate, near_keys() returns inputs.k itself.
+        inputs = replace(inputs, k=k)
+    placement, keys, group = inputs.placement, inputs.k.shape[2], heads // inputs.k.shape[1]
     encoding, pairs = placement.encoding, len(placement.encoding.frequencies)
     packed = 1 if encoding.slopes else group  # Under ALiBi each head has its own reach.
     decoding = queries * packed <= DECODE_ROWS
-    rotate_keys = (decoding if rotate_keys is None else rotate_keys) and not problem.keys_rotated
-    capability, processors = card(q.device)
+    rotate_keys = (decoding if rotate_keys is None else rotate_keys) and not inputs.keys_rotated
+    capability, sms = card(q.device)
     block_dim = max(32, power_of_two(head_dim))
-    reloads = problem.layout == "half" and 0 < pairs < block_dim // 2
+    reloads = inputs.layout == "half" and 0 < pairs < block_dim // 2
     prefill = "reloading" if reloads else "two-window" if encoding.far else "alibi" if encoding.slopes else "plain"
     rotating = "rotating, reloading" if reloads else "rotating"
     form = "decode" if decoding else rotating if rotate_keys else prefill
     tile = pick(form, block_dim, q.element_size(), capability)
 
-    programs = batch * heads // packed * -(-queries * packed // tile.rows)
-    wanted = min(PROGRAMS_PER_PROCESSOR * processors // programs, keys // MIN_KEYS_PER_SPLIT, MAX_SPLITS)
-    keys_per_split = -(-keys // (max(1, wanted) * tile.keys)) * tile.keys
+    programs = batch * heads // packed * -(-queries * packed // tile.block_m)
+    wanted = min(PROGRAMS_PER_SM * sms // programs, keys // MIN_KEYS_PER_SPLIT, MAX_SPLITS)
+    keys_per_split = -(-keys // (max(1, wanted) * tile.block_n)) * tile.block_n
     splits = -(-keys // keys_per_split)
     if splits == 1:
         out = parts = torch.empty_like(q)
-        log_total = None
+        lse = None
     else:
         out = q.new_empty(q.shape)
         parts = q.new_empty(batch, heads, queries, splits, head_dim, dtype=torch.float32)
-        log_total = parts.new_empty(parts.shape[:-1])
+        lse = parts.new_empty(parts.shape[:-1])
 
     # Half-precision tables are as exact as the rotated values that they go into, at half the traffic.
     table_dtype = torch.float32 if q.element_size() == 4 else torch.float16
     near_table = placement.near.cos_sin(table_dtype)
-    near_k = k if rotate_keys else problem.near_keys()
+    near_k = k if rotate_keys else inputs.near_keys()
     far_k = far_query_table = far_key_table = None
     if encoding.far:
         far_queries, far_keys = placement.far
-        far_k = k if rotate_keys else problem.rotated(k, far_keys)
+        far_k = k if rotate_keys else inputs.rotated(k, far_keys)
         far_query_table = far_queries.cos_sin(table_dtype)
         far_key_table = far_keys.cos_sin(table_dtype) if rotate_keys else far_query_table
     sources: list[Any] = [near_k, far_k, v]
     strides: list[Any] = [near_k.stride()[:3], v.stride()[:3]]
     if tile.descriptors and not (rotate_keys and reloads) and _describable(near_k) and _describable(v):
-        box = [1, 1, tile.keys, block_dim]
+        box = [1, 1, tile.block_n, block_dim]
         sources, strides = [x if x is None else TensorDescriptor.from_tensor(x, box) for x in sources], [None, None]
 
     with torch.cuda.device_of(q):
@@ -148,13 +148,13 @@ def attend(problem: AttentionInputs, rotate_keys: bool | None = None) -> Tensor:
             q,
             *sources,
             parts,
-            log_total,
+            lse,
             near_table,
             far_query_table,
             far_key_table,
             placement.first_real if placement.padding else None,
             placement.slopes if encoding.slopes else None,
-            problem.alibi_reach() if encoding.slopes else None,
+            inputs.alibi_reach() if encoding.slopes else None,
             q.stride()[:3],
             *strides,
             parts.stride()[:3],
@@ -164,18 +164,18 @@ def attend(problem: AttentionInputs, rotate_keys: bool | None = None) -> Tensor:
             queries,
             keys,
             encoding.far.window if encoding.far else keys,
-            problem.sliding_window or keys,
+            inputs.sliding_window or keys,
             splits,
             keys_per_split,
-            problem.scale,
+            inputs.scale,
             group,
             packed,
             head_dim,
             pairs,
-            problem.layout == "interleaved",
+            inputs.layout == "interleaved",
             rotate_keys,
-            tile.rows,
-            tile.keys,
+            tile.block_m,
+            tile.block_n,
             block_dim,
             num_warps=tile.warps,
             num_stages=tile.stages,
@@ -184,5 +184,5 @@ def attend(problem: AttentionInputs, rotate_keys: bool | None = None) -> Tensor:
         )
         if splits > 1:
             grid = (batch * heads * queries,)
-            merge_kernel[grid](parts, log_total, out, splits, head_dim, power_of_two(splits), block_dim)
+            merge_kernel[grid](parts, lse, out, splits, head_dim, power_of_two(splits), block_dim)
     return out

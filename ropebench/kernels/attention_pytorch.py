@@ -16,36 +16,36 @@ GPU_BLOCK = 2048
 TILE_BYTES = 1 << 24
 
 
-def sdpa(problem: AttentionInputs) -> Tensor:
+def sdpa(inputs: AttentionInputs) -> Tensor:
     """Rotate, then call PyTorch. For plain problems with one query, or as many as keys."""
-    (q, k), v = problem.near(), problem.v
+    (q, k), v = inputs.near(), inputs.v
     group = q.shape[1] // k.shape[1]
     if q.shape[2] == 1 and q.is_cpu:  # As rows of their key head, a group's queries share one pass over the cache.
         rows = q.reshape(*k.shape[:2], group, -1)
-        return F.scaled_dot_product_attention(rows, k, v, scale=problem.scale).reshape(q.shape)
+        return F.scaled_dot_product_attention(rows, k, v, scale=inputs.scale).reshape(q.shape)
     if group > 1 and q.is_cuda and q.element_size() > 2:
         # CUDA's only float32 kernel in linear memory does not take grouped heads.
         k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
     grouped = q.shape[1] != k.shape[1]
-    return F.scaled_dot_product_attention(q, k, v, is_causal=q.shape[2] > 1, scale=problem.scale, enable_gqa=grouped)
+    return F.scaled_dot_product_attention(q, k, v, is_causal=q.shape[2] > 1, scale=inputs.scale, enable_gqa=grouped)
 
 
-def blocked(problem: AttentionInputs) -> Tensor:
-    """Any problem, one head and one block of queries at a time, so memory is linear in the length."""
-    placement, v = problem.placement, problem.v
+def blocked(inputs: AttentionInputs) -> Tensor:
+    """Any inputs, one head and one block of queries at a time, so memory is linear in the length."""
+    placement, v = inputs.placement, inputs.v
     encoding = placement.encoding
-    batch, heads, queries, _ = problem.q.shape
+    batch, heads, queries, _ = inputs.q.shape
     keys, group = v.shape[2], heads // v.shape[1]
 
     def operands(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
-        return (q * problem.scale).contiguous(), k if k[0, 0].is_contiguous() else k.contiguous()
+        return (q * inputs.scale).contiguous(), k if k[0, 0].is_contiguous() else k.contiguous()
 
-    q, k = operands(*problem.near())
+    q, k = operands(*inputs.near())
     if encoding.far:
-        far_q, far_k = operands(*problem.far())
+        far_q, far_k = operands(*inputs.far())
     v = v if v[0, 0].is_contiguous() else v.contiguous()
-    limit = problem.sliding_window or keys
-    reaches = problem.alibi_reach().tolist() if encoding.slopes else [[limit] * heads] * batch
+    limit = inputs.sliding_window or keys
+    reaches = inputs.alibi_reach().tolist() if encoding.slopes else [[limit] * heads] * batch
 
     # Every block ends at its own last query, so each mask or bias is the lower right corner of one table.
     block = min(queries, CPU_BLOCK if v.is_cpu else GPU_BLOCK)
@@ -77,7 +77,7 @@ def blocked(problem: AttentionInputs) -> Tensor:
             logits[:, :expired] += future.T[:rows, rows - 1 - expired : rows - 1]
         return logits
 
-    out = torch.zeros_like(problem.q)
+    out = torch.zeros_like(inputs.q)
     tile = max(TILE_BYTES // (block * v.element_size()), 2 * block) if v.is_cpu else keys
     for row, head in itertools.product(range(batch), range(heads)):
         first_key = placement.padding[row] if placement.padding else 0

@@ -38,7 +38,7 @@ def record(name: str) -> None:
 
 @contextmanager
 def observing(observer: Callable[[Any], None]) -> Iterator[None]:
-    """Hand the `Problem` of each attention call inside the block to `observer`."""
+    """Hand the `AttentionInputs` of each attention call inside the block to `observer`."""
     token = _observer.set(observer)
     try:
         yield
@@ -46,9 +46,9 @@ def observing(observer: Callable[[Any], None]) -> Iterator[None]:
         _observer.reset(token)
 
 
-def show(problem: object) -> None:
+def show(inputs: object) -> None:
     if observer := _observer.get():
-        observer(problem)
+        observer(inputs)
 
 
 def interpreting() -> bool:
@@ -95,12 +95,12 @@ def agrees(name: str, run: Callable[[str], torch.Tensor]) -> bool:
         error = ((fused - reference).float().norm() / reference.float().norm()).item()
         if error < tolerance(fused.dtype):
             return True
-        problem = f"its relative error is {error:.1e}"
+        reason = f"its relative error is {error:.1e}"
     except torch.OutOfMemoryError:
         raise
     except Exception as failure:  # Triton fails in many ways: no C compiler, an old driver, too little shared memory.
-        problem = repr(failure)
-    warnings.warn(f"Using PyTorch for {name}: the Triton kernel failed its check ({problem}).", stacklevel=2)
+        reason = repr(failure)
+    warnings.warn(f"Using PyTorch for {name}: the Triton kernel failed its check ({reason}).", stacklevel=2)
     return False
 
 

@@ -159,13 +159,13 @@ class _Rotation(torch.autograd.Function):
         frequency_grad = None
         if results := ctx.saved_tensors[2:]:
             pairs = angles.frequencies.shape[0]
-            torque = sum(_torque(y, grad, pairs, interleaved) for y, grad in zip(results, grads, strict=True))
-            frequency_grad = (angles.positions[..., None] * torque).sum((0, 1)) * (-1 if inverse else 1)
-        turned_back = _Rotation.apply(run, angles, interleaved, not inverse, angles.frequencies, *grads)
-        return None, None, None, None, frequency_grad, *turned_back
+            angle_grad = sum(_angle_grad(y, grad, pairs, interleaved) for y, grad in zip(results, grads, strict=True))
+            frequency_grad = (angles.positions[..., None] * angle_grad).sum((0, 1)) * (-1 if inverse else 1)
+        rotated_back = _Rotation.apply(run, angles, interleaved, not inverse, angles.frequencies, *grads)
+        return None, None, None, None, frequency_grad, *rotated_back
 
 
-def _torque(result: Tensor, grad: Tensor, pairs: int, interleaved: bool) -> Tensor:
+def _angle_grad(result: Tensor, grad: Tensor, pairs: int, interleaved: bool) -> Tensor:
     """The gradient of each angle, (batch, length, pairs): the cross product of a pair with its gradient."""
     shape, axis = ((pairs, 2), -1) if interleaved else ((2, pairs), -2)
     wide = torch.promote_types(result.dtype, torch.float32)
@@ -186,12 +186,12 @@ def _rotate_pytorch(
         sin = -sin
     if interleaved:
         phase = torch.complex(cos, sin)
-        return tuple(_turn_adjacent(x, phase, dtype) for x in tensors)
+        return tuple(_rotate_interleaved(x, phase, dtype) for x in tensors)
     cos, sin = torch.cat((cos, cos), -1), torch.cat((-sin, sin), -1)
-    return tuple(_turn_halves(x, cos, sin) for x in tensors)
+    return tuple(_rotate_half(x, cos, sin) for x in tensors)
 
 
-def _turn_halves(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
+def _rotate_half(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
     width = cos.shape[-1]
     # Heads and tokens keep their order in memory, which makes the swap a few plain copies.
     axes = (1, 2) if x.stride(1) < x.stride(2) else (1, 1)
@@ -201,17 +201,17 @@ def _turn_halves(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
     return out
 
 
-def _turn_adjacent(x: Tensor, phase: Tensor, real: torch.dtype) -> Tensor:
-    """One complex product."""
+def _rotate_interleaved(x: Tensor, phase: Tensor, real: torch.dtype) -> Tensor:
+    """One complex multiplication."""
     width, out = 2 * phase.shape[-1], torch.empty_like(x)
     out[..., width:] = x[..., width:]
-    x, turned = x[..., :width], out[..., :width]
-    if x.dtype == real and _pairs_aligned(x) and _pairs_aligned(turned):
-        torch.mul(x.view(phase.dtype), phase, out=turned.view(phase.dtype))
+    x, rotated = x[..., :width], out[..., :width]
+    if x.dtype == real and _pairs_aligned(x) and _pairs_aligned(rotated):
+        torch.mul(x.view(phase.dtype), phase, out=rotated.view(phase.dtype))
         return out
     # Widen a few tokens at a time, so that on a CPU the wide copies never leave the cache.
     step = max(1, CACHED_ELEMENTS * x.shape[2] // max(1, x.numel()) if x.is_cpu else x.shape[2])
-    for source, target, part in zip(x.split(step, 2), turned.split(step, 2), phase.split(step, 2), strict=True):
+    for source, target, part in zip(x.split(step, 2), rotated.split(step, 2), phase.split(step, 2), strict=True):
         batch, heads, tokens, _ = source.shape
         wide = phase.new_empty(batch, tokens, heads, width // 2).transpose(1, 2)
         wide.view(real).copy_(source)

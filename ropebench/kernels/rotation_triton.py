@@ -37,7 +37,7 @@ def _rotate_heads(
     chunk: tl.tensor,
     row: tl.tensor,
     tokens: tl.tensor,
-    live: tl.tensor,
+    valid: tl.tensor,
     angles: tl.tuple,
     PAIRS: tl.constexpr,
     REST: tl.constexpr,
@@ -52,10 +52,10 @@ def _rotate_heads(
     source += row * source_strides[0] + tokens[:, None] * source_strides[2]
     target += row * target_strides[0] + tokens[:, None] * target_strides[2]
     pairs = tl.arange(0, BLOCK_PAIRS)
-    positions = tl.load(position_pointers, live, other=0)
+    positions = tl.load(position_pointers, valid, other=0)
     frequencies = tl.load(Frequencies + pairs, pairs < PAIRS, other=0.0)
     dims = tl.arange(0, 2 * BLOCK_PAIRS if INTERLEAVED else BLOCK_PAIRS)[None, :]
-    inside, heads = dims < (2 * PAIRS if INTERLEAVED else PAIRS), tl.where(live, head_count, 0)[:, None]
+    inside, heads = dims < (2 * PAIRS if INTERLEAVED else PAIRS), tl.where(valid, head_count, 0)[:, None]
     loaded = ()
     for index in tl.static_range(HEADS):
         origin, mask = source + (first + index) * source_strides[1] + dims, inside & (first + index < heads)
@@ -106,13 +106,13 @@ def rotation_kernel(
     blocks = tl.cdiv(length, BLOCK_TOKENS)
     row = block // blocks
     tokens = block % blocks * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)
-    live = tokens < length
+    valid = tokens < length
 
     angles = (Positions + row * position_strides[0] + tokens * position_strides[1], Frequencies, cos_scale, sin_scale)
     if chunk < q_chunks:
-        _rotate_heads(q, chunk, row, tokens, live, angles, PAIRS, REST, INTERLEAVED, BLOCK_PAIRS, HEADS)
+        _rotate_heads(q, chunk, row, tokens, valid, angles, PAIRS, REST, INTERLEAVED, BLOCK_PAIRS, HEADS)
     else:
-        _rotate_heads(k, chunk - q_chunks, row, tokens, live, angles, PAIRS, REST, INTERLEAVED, BLOCK_PAIRS, HEADS)
+        _rotate_heads(k, chunk - q_chunks, row, tokens, valid, angles, PAIRS, REST, INTERLEAVED, BLOCK_PAIRS, HEADS)
 
 
 def power_of_two(size: int) -> int:
