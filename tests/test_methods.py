@@ -1,4 +1,5 @@
 import math
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 
 from ropebench import Geometry, RotaryEmbedding, UsageError, alibi, parse_method
 from ropebench.rope import decay
-from ropebench.rope.catalog import METHODS, format_method
+from ropebench.rope.catalog import METHODS, format_method, format_options, parse_options
 from ropebench.rope.encoding import FarPositions
 from ropebench.rope.scaling import Yarn
 
@@ -187,3 +188,35 @@ def test_rotary_embedding_survives_a_cast_and_keeps_no_state():
     assert RotaryEmbedding(64, method="yarn", factor=4)(torch.arange(1))[0][0, 0].item() == pytest.approx(1.138629)
     with pytest.raises(UsageError, match="more than a table"):
         RotaryEmbedding(64, method="rerope")(torch.arange(4096))
+
+
+@dataclass(frozen=True)
+class Options:
+    """The annotations are strings, as under `from __future__ import annotations`."""
+
+    model: "object"
+    flag: "bool" = False
+    count: "None | int" = None  # noqa: RUF036
+    skip: "int" = 0
+    share: "float" = 0.0
+    words: "str" = "a"
+
+
+@given(
+    st.booleans(),
+    st.none() | st.integers(1, 9999),
+    st.integers(0, 9),
+    st.floats(0, 9),
+    st.from_regex(r"\w[\w+/.]*", fullmatch=True),
+)
+def test_any_dataclass_has_options_that_read_back(flag, count, skip, share, words):
+    options = Options(None, flag, count, skip, abs(share), words)
+    parsed = Options(None, **parse_options(Options, "mine", format_options(options, {"model"})[1:], {"model"}))
+    assert repr(parsed) == repr(options)
+
+
+def test_zero_is_an_option_only_where_it_is_the_default():
+    assert parse_options(Options, "mine", "skip=0:share=0.0", {"model"}) == {"skip": 0, "share": 0.0}
+    for text, message in [("count=0", "out of range"), ("model=1", "Unknown option"), ("words=", "one value")]:
+        with pytest.raises(UsageError, match=message):
+            parse_options(Options, "mine", text, {"model"})

@@ -1,9 +1,11 @@
 """The table of methods, and their spelling on the command line: `name:option=value:option=value`."""
 
 import re
-from dataclasses import MISSING, Field, fields
+from collections.abc import Collection
+from dataclasses import MISSING, fields
 from pathlib import Path
-from typing import Any, get_args
+from types import NoneType
+from typing import Any, get_args, get_type_hints
 
 from ropebench.errors import UsageError, choose
 from ropebench.options import format_number, parse_length, parse_number
@@ -30,25 +32,35 @@ METHODS: dict[str, type[Method]] = {
 
 
 def parse_method(text: str) -> Method:
-    name, _, rest = text.partition(":")
+    name, _, options = text.partition(":")
     name = choose("method", name.replace("_", "-"), METHODS)
-    known = {field.name: field for field in fields(METHODS[name])}
-    options = {}
+    return METHODS[name](**parse_options(METHODS[name], name, options))
+
+
+def parse_options(kind: type, name: str, text: str, skip: Collection[str] = ()) -> dict[str, Any]:
+    """Values for the fields of a dataclass, but for those in `skip`, from `text`, which followed `name:`."""
+    known, options = {field.name: field for field in fields(kind) if field.name not in skip}, {}
+    if text.strip() and not known:
+        raise UsageError(f"{name} takes no options.")
     # Only a colon before `word=` starts an option, so a path may hold one.
-    for option in re.split(r":(?=\s*[\w-]+\s*=)", rest) if rest.strip() else ():
-        key, equals, value = option.partition("=")
+    for option in re.split(r":(?=\s*[\w-]+\s*=)", text) if text.strip() else ():
+        key, _, value = option.partition("=")
         key = choose(f"option of {name}", key.replace("-", "_"), known)
-        if not equals or key in options:
+        if not value.strip() or key in options:
             raise UsageError(f"Give {key} one value, as in {name}:{key}=VALUE.")
-        options[key] = _parse_value(known[key], value.strip(), f"{name}:{key}")
+        options[key] = _parse_value(get_type_hints(kind)[key], known[key].default, value.strip(), f"{name}:{key}")
     for key, field in known.items():
-        if field.default is MISSING and key not in options:
+        if field.default is MISSING and field.default_factory is MISSING and key not in options:
             raise UsageError(f"{name} needs the option {key}, as in {name}:{key}={key.upper()}.")
-    return METHODS[name](**options)
+    return options
 
 
-def _parse_value(field: Field[Any], text: str, option: str) -> Any:
-    kind = next(iter(get_args(field.type)), field.type)
+def _parse_value(hint: Any, default: Any, text: str, option: str) -> Any:
+    kind = next((part for part in get_args(hint) if part is not NoneType), hint)
+    if kind is str:
+        return text
+    if kind in (int, float) and default == 0 and re.fullmatch(r"0+(\.0*)?", text):
+        return kind(0)
     if kind is bool:
         return choose(f"value of {option}", text, ("true", "false")) == "true"
     if kind is int:
@@ -67,8 +79,12 @@ def format_option(value: object) -> str:
     return format_number(value) if isinstance(value, float) else str(value)
 
 
+def format_options(instance: Any, skip: Collection[str] = ()) -> str:
+    """`:option=value` for each field of a dataclass that differs from its default, to follow its name."""
+    values = {field: getattr(instance, field.name) for field in fields(instance) if field.name not in skip}
+    return "".join(f":{field.name}={format_option(value)}" for field, value in values.items() if value != field.default)
+
+
 def format_method(method: Method) -> str:
     """The one spelling of a method: its name, and the options that differ from their defaults."""
-    name = next(name for name, kind in METHODS.items() if kind is type(method))
-    changed = (field.name for field in fields(method) if getattr(method, field.name) != field.default)
-    return ":".join([name, *(f"{key}={format_option(getattr(method, key))}" for key in changed)])
+    return next(name for name, kind in METHODS.items() if kind is type(method)) + format_options(method)
