@@ -1,4 +1,4 @@
-"""Time candidate block sizes of the Triton kernels on this GPU, for choosing those in ropebench/kernels/attention_launch.py.
+"""Time candidate block sizes of the Triton kernels on this GPU, to choose those in kernels/attention_launch.py.
 
     python -m benchmarks.tune_tiles [FORM:HEAD_DIM]...
 
@@ -16,8 +16,7 @@ import numpy as np
 import torch
 
 from ropebench.kernel_bench import attention_cases, rotation_cases
-from ropebench.kernel_bench.case import Case, Shape
-from ropebench.kernel_bench.measure import time_in_turns
+from ropebench.kernel_bench.measure import Case, Shape, time_in_turns
 from ropebench.kernels import attention_launch, rotation_triton
 from ropebench.kernels.attention_launch import Tiles
 

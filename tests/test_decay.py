@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 import ropebench
 from ropebench import Geometry, Placement
 from ropebench.analysis import measured
+from ropebench.kernels.attention_pytorch import sampled_logits
 from ropebench.kernels.inputs import AttentionInputs
-from ropebench.kernels.sampled_logits import sampled_logits
 from ropebench.rope import decay
 from ropebench.rope.decay import smallest_safe_base
 

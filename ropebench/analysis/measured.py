@@ -12,8 +12,8 @@ from ropebench.data.samples import Sample
 from ropebench.errors import UsageError
 from ropebench.evaluation.prepare import Prepared
 from ropebench.kernels import dispatch
+from ropebench.kernels.attention_pytorch import sampled_logits
 from ropebench.kernels.inputs import AttentionInputs
-from ropebench.kernels.sampled_logits import sampled_logits
 from ropebench.models.backend import window
 from ropebench.models.local import LocalBackend
 from ropebench.options import format_length

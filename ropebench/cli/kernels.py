@@ -16,7 +16,7 @@ def kernel_bench(
     work: Annotated[str | None, option("LIST", f"Any of {WORK}.", "all")] = None,
     lengths: Annotated[str | None, option("LIST", "Tokens.", "2k,16k; on a GPU 2k,8k,32k")] = None,
     head_dims: Annotated[str | None, option("LIST", "Head sizes.", "64; on a GPU 64,128")] = None,
-    dtypes: Annotated[str | None, option("LIST", "Precisions.", "float32,bfloat16; on a GPU bfloat16")] = None,
+    dtypes: Annotated[str | None, option("LIST", "Precisions.", "bfloat16 if native; on a CPU, float32 too")] = None,
     heads: Annotated[int | None, option("N", "Query heads, four to a key head.", "8; on a GPU 32")] = None,
     device: shared.Device = None,
 ) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
-from ropebench.kernel_bench.case import COPY, Case, LeftOut, Results, Run, Shape, compiled, relative_error
+from ropebench.kernel_bench.measure import COPY, Case, LeftOut, Run, Shape, compiled, relative_error
 from ropebench.kernel_bench.rotation_cases import rotate_half, wide_tables
 from ropebench.kernels import attention_pytorch
 from ropebench.kernels.attention import BACKENDS, attention, choose
@@ -26,11 +26,7 @@ CHECKED_QUERIES = 64
 MAX_DENSE_CPU_BYTES = 1 << 30
 TRAINED_LENGTH = 2048
 WINDOW = 1024
-SDPA_BACKENDS = {
-    "cudnn": SDPBackend.CUDNN_ATTENTION,
-    "flash": SDPBackend.FLASH_ATTENTION,
-    "efficient": SDPBackend.EFFICIENT_ATTENTION,
-}
+SDPA_BACKENDS = {name: getattr(SDPBackend, f"{name.upper()}_ATTENTION") for name in ("cudnn", "flash", "efficient")}
 
 Contenders = dict[str, Callable[[], Run]]
 
@@ -41,42 +37,32 @@ def _inputs(shape: Shape, rule: Method | Encoding, queries: int | None = None) -
     k, v = shape.random(shape.key_heads), shape.random(shape.key_heads)
     if queries:  # Laid out as a cache is.
         k, v = k.contiguous(), v.contiguous()
-    return AttentionInputs(
-        shape.random(shape.heads, queries), k, v, Placement(rule, shape.length, shape.device), shape.head_dim**-0.5
-    )
+    placement = Placement(rule, shape.length, shape.device)
+    return AttentionInputs(shape.random(shape.heads, queries), k, v, placement, shape.head_dim**-0.5)
 
 
 def _case(shape: Shape, inputs: AttentionInputs, others: Contenders, flops: float | None = None) -> Case:
     q, k, v, placement = inputs.q, inputs.k, inputs.v, inputs.placement
     truth = attention(q[:, :, -CHECKED_QUERIES:].double(), k.double(), v.double(), placement, kernel="reference")
 
-    def error(result: Results) -> float:
-        assert isinstance(result, Tensor)
+    def error(result: Any) -> float:
         return relative_error(result[:, :, -CHECKED_QUERIES:], truth)
 
-    def ours(kernel: str) -> Run:
-        if kernel == "fused":
-            shape.require_gpu()
-        return partial(attention, q, k, v, placement, kernel=kernel)
-
-    return Case({"auto": partial(ours, "auto"), "triton": partial(ours, "fused")} | others, error, flops)
+    auto, fused = (partial(attention, q, k, v, placement, kernel=kernel) for kernel in ("auto", "fused"))
+    return Case({"auto": lambda: auto, "triton": lambda: fused} | others, error, flops)
 
 
 def _causal_flops(shape: Shape) -> float:
     return 2.0 * shape.length**2 * shape.heads * shape.head_dim
 
 
-def _fully_fused(shape: Shape, inputs: AttentionInputs) -> Run:
-    shape.require_gpu()
+def _fully_fused(inputs: AttentionInputs) -> Run:
     from ropebench.kernels.attention_launch import attend
 
     return partial(attend, inputs, rotate_keys=True)
 
 
 def _sdpa(shape: Shape, backend: str, rotated: Callable[[], tuple[Tensor, ...]], v: Tensor) -> Run:
-    if backend != "flash":
-        shape.require_gpu()
-
     def run() -> Tensor:
         (q, k), values = rotated(), v
         if backend == "efficient":  # It does not take grouped heads.
@@ -89,7 +75,6 @@ def _sdpa(shape: Shape, backend: str, rotated: Callable[[], tuple[Tensor, ...]],
 
 def _flex(shape: Shape, nearest: int = 0, farthest: int | None = None) -> Callable[..., Any]:
     """Compiled FlexAttention over the keys with nearest <= distance < farthest."""
-    shape.require_gpu()
 
     def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return (query - key >= nearest) & (query - key < farthest) if farthest else query - key >= nearest
@@ -127,14 +112,12 @@ def prefill(shape: Shape) -> Case:
         return lambda: attend(*inputs.near(), inputs.v)
 
     def flash_attn() -> Run:
-        shape.require_gpu()
         from flash_attn import flash_attn_func
 
-        return lambda: flash_attn_func(*(x.transpose(1, 2) for x in (*inputs.near(), inputs.v)), causal=True).transpose(
-            1, 2
-        )
+        attend = partial(flash_attn_func, causal=True)
+        return lambda: attend(*(x.transpose(1, 2) for x in (*inputs.near(), inputs.v))).transpose(1, 2)
 
-    others: Contenders = {"triton-qk": partial(_fully_fused, shape, inputs)}
+    others: Contenders = {"triton-qk": partial(_fully_fused, inputs)}
     others |= {f"sdpa-{name}": partial(_sdpa, shape, name, inputs.near, inputs.v) for name in SDPA_BACKENDS}
     others |= {"flex": flex, "flash-attn": flash_attn, "dense": partial(_dense, shape, inputs)}
     return _case(shape, inputs, others, _causal_flops(shape))
@@ -180,13 +163,8 @@ def alibi_prefill(shape: Shape) -> Case:
     return _case(shape, inputs, {"no-skipping": unskipped, "flex": flex})
 
 
-def _copy(inputs: AttentionInputs) -> Run:
-    """Reading and writing K moves as many bytes as reading K and V."""
-    return inputs.k.clone
-
-
 def decode(shape: Shape) -> Case:
-    """One query over a cache of unrotated keys."""
+    """One query over a cache of unrotated keys. A copy of K moves as many bytes as reading K and V."""
     inputs = _inputs(shape, Yarn(), queries=1)
     cos, sin = wide_tables(inputs.placement.near, shape.dtype)
 
@@ -201,10 +179,10 @@ def decode(shape: Shape) -> Case:
         return partial(BACKENDS[choose(ready)], ready)
 
     others: Contenders = {f"compile+sdpa-{name}": partial(peer, name) for name in ("cudnn", "flash")}
-    return _case(shape, inputs, others | {"rotated-cache": rotated_cache, COPY: partial(_copy, inputs)})
+    return _case(shape, inputs, others | {"rotated-cache": rotated_cache, COPY: lambda: inputs.k.clone})
 
 
 def two_window_decode(shape: Shape) -> Case:
     inputs = _inputs(shape, SelfExtend(window=WINDOW, group=2 + shape.length // 1024), queries=1)
     reference: Contenders = {"reference": lambda: partial(attention_pytorch.blocked, inputs)}
-    return _case(shape, inputs, reference | {COPY: partial(_copy, inputs)})
+    return _case(shape, inputs, reference | {COPY: lambda: inputs.k.clone})

@@ -1,20 +1,25 @@
-"""Checking and timing the contenders of one case."""
+"""A benchmark case is a shape and the contenders that run it. Each contender is checked, and then timed."""
 
 import math
 import random
+import re
 import time
 import warnings
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
 from ropebench.errors import is_out_of_memory
-from ropebench.kernel_bench.case import COPY, Case, LeftOut, Run, Shape
+from ropebench.files import read_json
 from ropebench.kernels import dispatch
 from ropebench.kernels.matmul import linear
 from ropebench.terminal import log
@@ -23,6 +28,49 @@ MIN_ROUNDS, MAX_ROUNDS = 3, 40
 SECONDS_PER_CONTENDER = 0.4
 EVICTED_BYTES = 1 << 29
 EVICTION_SECONDS = 1e-4  # No GPU reads that much faster.
+COPY = "copy"
+NEEDS_GPU = re.compile("triton.*|liger|flex|flash-attn|.*sdpa-(cudnn|efficient)")
+
+Results = Tensor | tuple[Tensor, ...]
+Run = Callable[[], Results]
+
+
+class LeftOut(Exception):
+    """A contender cannot run here. The message is its status."""
+
+
+@dataclass(frozen=True)
+class Shape:
+    length: int
+    head_dim: int
+    heads: int
+    key_heads: int
+    dtype: torch.dtype
+    device: torch.device
+
+    def random(self, heads: int, length: int | None = None) -> Tensor:
+        """(1, heads, length, head_dim), laid out as a model's projections give it."""
+        size = 1, length or self.length, heads, self.head_dim
+        return torch.randn(size, dtype=self.dtype, device=self.device).transpose(1, 2)
+
+
+@dataclass(frozen=True)
+class Case:
+    contenders: dict[str, Callable[[], Run]]
+    """Each prepares what its users would have ready, such as tables, and returns the call to time."""
+    error: Callable[[Results], float]
+    """The relative error of a contender's results against float64."""
+    flops: float | None = None
+    """Set for work that is limited by arithmetic. Work limited by memory has the contender COPY instead."""
+
+
+def relative_error(got: Tensor, truth: Tensor) -> float:
+    return ((got.double() - truth).norm() / truth.norm()).item()
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compile` for one fixed shape, which is its best case."""
+    return torch.compile(function, dynamic=False, fullgraph=True)
 
 
 def measure(case: Case, shape: Shape) -> dict[str, dict[str, Any]]:
@@ -42,6 +90,8 @@ def measure(case: Case, shape: Shape) -> dict[str, dict[str, Any]]:
 
 
 def _check(name: str, prepare: Callable[[], Run], case: Case, shape: Shape) -> tuple[dict[str, Any], Run | None]:
+    if shape.device.type != "cuda" and NEEDS_GPU.fullmatch(name):
+        return {"status": "needs-gpu"}, None
     try:
         with warnings.catch_warnings(action="ignore"):
             started = time.perf_counter()
@@ -76,14 +126,12 @@ def _peak_bytes(run: Run, device: torch.device) -> int:
         before = torch.cuda.memory_allocated()
         run()
         return torch.cuda.max_memory_allocated() - before
-    with (
-        warnings.catch_warnings(action="ignore"),
-        profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace,
-    ):
-        run()
-    assert trace.profiler is not None and trace.profiler.kineto_results is not None
-    events = [event for event in trace.profiler.kineto_results.events() if event.name() == "[memory]"]
-    return max(accumulate((e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())), initial=0))
+    with warnings.catch_warnings(action="ignore"), TemporaryDirectory() as folder:
+        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
+            run()
+        trace.export_chrome_trace(f"{folder}/trace.json")
+        events = sorted(read_json(Path(folder, "trace.json"))["traceEvents"], key=lambda event: event["ts"])
+    return max(accumulate((event["args"]["Bytes"] for event in events if event["name"] == "[memory]"), initial=0))
 
 
 def time_in_turns(runs: dict[str, Run], device: torch.device) -> dict[str, tuple[list[float], float]]:
@@ -134,7 +182,7 @@ def _gpu_seconds(run: Run, launch_seconds: float, device: torch.device) -> tuple
 
 @cache
 def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """The device's measured FLOP/s in one large product."""
+    """The device's measured FLOP/s in one large matmul."""
     size = 8192 if device.type == "cuda" else 1024
     x = torch.randn(size, size, dtype=dtype, device=device)
     seconds, _ = time_in_turns({"matmul": lambda: linear(x, x)}, device)["matmul"]

@@ -11,6 +11,7 @@ from ropebench.report import style
 from ropebench.tables import Section, markdown
 
 CSV, FACTS = "kernels.csv", "kernels.json"
+PACKAGES = ("torch", "triton")
 # A kernel keeps its colour in every panel. Those that never share a panel may share a colour.
 LOOKS = {"copy": 1, "triton": 7, "auto": 0, "reference": 5, "triton-qk": 5, "no-skipping": 5, "rotated-cache": 5}
 LOOKS |= {"rotate_half": 3, "dense": 3, "torch.compile": 2, "flex": 2, "liger": 6, "complex": 4, "flash-attn": 10}
@@ -19,12 +20,9 @@ LOOKS |= {"sdpa-cudnn": 4, "compile+sdpa-cudnn": 4, "sdpa-flash": 6, "compile+sd
 
 def sections(folder: Path) -> list[Section]:
     table, facts = pd.read_csv(folder / CSV), read_json(folder / FACTS)
-    versions = ", ".join(
-        f"{name} {facts['versions'][name]}" for name in ("torch", "triton") if name in facts["versions"]
-    )
-    grid = facts["grid"]
+    versions = ", ".join(f"{name} {number}" for name, number in facts["versions"].items() if name in PACKAGES)
     about = [
-        f"{versions}; batch 1, {grid['heads']} query heads, {table.key_heads.iloc[0]} key heads.",
+        f"{versions}; batch 1, {facts['grid']['heads']} query heads, {table.key_heads.iloc[0]} key heads.",
         "Cells are median milliseconds, with the share of the limit: a copy of the same bytes, or a large matmul. "
         "Error (relative, against float64) and memory are the largest in the row.",
     ]

@@ -6,12 +6,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ropebench.kernel_bench.case import COPY, Case, Results, Run, Shape, compiled, relative_error
+from ropebench.kernel_bench.measure import COPY, Case, Results, Run, Shape, compiled, relative_error
 from ropebench.kernels.rotation import Angles, apply_rope
 from ropebench.rope.geometry import Geometry
 
 CHECKED_TOKENS = 256
-
 Rotation = Callable[[Tensor, Tensor], tuple[Tensor, ...]]
 
 
@@ -47,13 +46,9 @@ def rotation(shape: Shape, layout: str, backward: bool) -> Case:
         turned = (torch.view_as_complex(x.float().unflatten(-1, (-1, 2))) * phase for x in tensors)
         return tuple(torch.view_as_real(x).flatten(-2).to(shape.dtype) for x in turned)
 
-    def ours(kernel: str) -> Rotation:
-        if kernel == "fused":
-            shape.require_gpu()
-        return partial(apply_rope, positions=positions, frequencies=frequencies, layout=layout, kernel=kernel)
+    ours = partial(apply_rope, positions=positions, frequencies=frequencies, layout=layout)
 
     def liger() -> Rotation:
-        shape.require_gpu()
         from liger_kernel.ops.rope import LigerRopeFunction
 
         return lambda q, k: LigerRopeFunction.apply(q, k, cos, sin)
@@ -79,8 +74,8 @@ def rotation(shape: Shape, layout: str, backward: bool) -> Case:
         return relative_error(torch.cat([x[:, :, tokens] for x in results], 1), torch.cat(list(truths), 1))
 
     makers: dict[str, Callable[[], Rotation]] = {
-        "triton": partial(ours, "fused"),
-        "reference": partial(ours, "reference"),
+        "triton": lambda: partial(ours, kernel="fused"),
+        "reference": lambda: partial(ours, kernel="reference"),
         "rotate_half": lambda: eager,
         "torch.compile": lambda: compiled(eager),
     }

@@ -13,10 +13,9 @@ import torch
 from ropebench.errors import UsageError, choose, is_out_of_memory
 from ropebench.files import check_writable, claim, digest, slug, write_json
 from ropebench.kernel_bench import attention_cases, report, rotation_cases
-from ropebench.kernel_bench.case import Case, Shape
-from ropebench.kernel_bench.measure import measure
+from ropebench.kernel_bench.measure import Case, Shape, measure
 from ropebench.kernels import dispatch
-from ropebench.kernels.matmul import has_fast_matmul
+from ropebench.kernels.matmul import has_fast_matmul, is_emulated
 from ropebench.models import hardware
 from ropebench.options import Listed, format_length, parse_lengths, split
 from ropebench.tables import write_csv
@@ -38,8 +37,8 @@ COLUMNS = [
     *("first_call_s", "peak_mb", "error", "share_of_limit", "ran", "status"),
 ]
 DEFAULTS = {
-    "cuda": {"lengths": "2k,8k,32k", "head_dims": "64,128", "dtypes": "bfloat16", "heads": "32"},
-    "cpu": {"lengths": "2k,16k", "head_dims": "64", "dtypes": "float32,bfloat16", "heads": "8"},
+    "cuda": {"lengths": "2k,8k,32k", "head_dims": "64,128", "dtypes": "bfloat16", "no_bf16": "float16", "heads": "32"},
+    "cpu": {"lengths": "2k,16k", "head_dims": "64", "dtypes": "float32,bfloat16", "no_bf16": "float32", "heads": "8"},
 }
 GROUP = 4
 MAX_HEADS = 256
@@ -61,27 +60,19 @@ def kernel_bench(
     if target.type == "cuda" and dispatch.interpreting():
         raise UsageError("TRITON_INTERPRET is set, and the interpreter is never timed. Unset it.")
     defaults = DEFAULTS[target.type]
+    native_dtypes = defaults["no_bf16" if is_emulated(target, torch.bfloat16) else "dtypes"]
     works = [choose("work", name, WORK) for name in split(work or WORK)]
-    sizes, dims = (
-        parse_lengths(lengths or defaults["lengths"]),
-        parse_lengths(head_dims or defaults["head_dims"], "--head-dims"),
-    )
-    types = [hardware.pick_dtype(name) for name in split(dtypes or defaults["dtypes"])]
+    sizes = parse_lengths(lengths or defaults["lengths"])
+    dims = parse_lengths(head_dims or defaults["head_dims"], "--head-dims")
+    types = [hardware.pick_dtype(name, target) for name in split(dtypes or native_dtypes)]
     heads = int(defaults["heads"]) if heads is None else heads
     if not 0 < heads <= MAX_HEADS or heads % GROUP or any(dim % 2 or not 4 <= dim <= 256 for dim in dims):
-        raise UsageError(
-            f"--heads must be a multiple of {GROUP} up to {MAX_HEADS}, and --head-dims even, from 4 to 256."
-        )
+        raise UsageError(f"--heads must be a multiple of {GROUP} up to {MAX_HEADS}, and --head-dims even, 4 to 256.")
     if sizes[-1] > MAX_LENGTH:
         raise UsageError(f"kernel-bench takes --lengths of up to {format_length(MAX_LENGTH)}.")
     machine = hardware.describe(target)
-    grid = {
-        "work": works,
-        "lengths": sizes,
-        "head_dims": dims,
-        "dtypes": list(map(hardware.dtype_name, types)),
-        "heads": heads,
-    }
+    names = list(map(hardware.dtype_name, types))
+    grid = {"work": works, "lengths": sizes, "head_dims": dims, "dtypes": names, "heads": heads}
     folder = Path(out or f"results/kernels-{slug(machine)}-{digest(grid)[:6]}")
     check_writable(folder)
 

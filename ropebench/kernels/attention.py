@@ -12,11 +12,16 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ropebench.errors import UsageError
-from ropebench.kernels import attention_gradient, attention_pytorch, dispatch
+from ropebench.kernels import attention_pytorch, compat, dispatch
 from ropebench.kernels.inputs import AttentionInputs, KVCache, Placement
 from ropebench.kernels.matmul import has_fast_matmul
 from ropebench.kernels.rotation import check_alike, is_interleaved, rotate
 from ropebench.rope.encoding import Encoding
+
+AUTOTUNE_REPEATS = 5
+CHECKED_KEYS = 300
+# Below these many keys, SDPA wins on a CPU even where blocks have faster matmuls.
+MIN_BLOCKED_KEYS = {torch.bfloat16: 1024, torch.float32: 1536}
 
 
 def attention(
@@ -81,13 +86,6 @@ def _check(q: Tensor, k: Tensor, v: Tensor, placement: Placement, keys: int, sli
         raise UsageError(f"A sliding window must hold 1 token or more, not {sliding_window}.")
 
 
-AUTOTUNE_REPEATS = 5
-HEAD_START_CYCLES = 10**7
-CHECKED_KEYS = 300
-# Below these many keys, SDPA wins on a CPU even where blocks have faster products.
-MIN_BLOCKED_KEYS = {torch.bfloat16: 1024, torch.float32: 1536}
-
-
 def _triton(inputs: AttentionInputs) -> Tensor:
     from ropebench.kernels import attention_launch
 
@@ -102,7 +100,6 @@ def _sdpa_with(backend: SDPBackend, inputs: AttentionInputs) -> Tensor:
 BACKENDS: dict[str, Callable[[AttentionInputs], Tensor]] = {
     "triton": _triton,
     "blocked": attention_pytorch.blocked,
-    "recomputing": attention_gradient.attend,
     "sdpa": attention_pytorch.sdpa,
     "sdpa-cudnn": partial(_sdpa_with, SDPBackend.CUDNN_ATTENTION),
     "sdpa-flash": partial(_sdpa_with, SDPBackend.FLASH_ATTENTION),
@@ -112,7 +109,7 @@ _autotuned: dict[tuple[object, ...], str] = {}
 
 
 def choose(inputs: AttentionInputs) -> str:
-    """The name of the backend that this inputs takes."""
+    """The name of the backend that these inputs take."""
     q = inputs.q
     # The attention kernels have no backward pass: training pairs the fused rotation with PyTorch's attention.
     if not dispatch.may_fuse(inputs.kernel, q.device, q.dtype) or inputs.needs_grad:
@@ -129,13 +126,12 @@ def _pytorch_backend(inputs: AttentionInputs) -> str:
     q, keys = inputs.q, inputs.k.shape[2]
     suits_sdpa = inputs.is_plain and q.shape[2] in (1, keys) and not (q.is_cuda and q.dtype == torch.float64)
     fast_blocks = q.is_cpu and q.shape[2] > 1 and has_fast_matmul(q.dtype)
-    if inputs.needs_grad and not (inputs.placement.encoding.far or inputs.placement.padding):
-        return "sdpa" if suits_sdpa and not fast_blocks else "recomputing"
-    return "sdpa" if suits_sdpa and not (fast_blocks and keys >= MIN_BLOCKED_KEYS[q.dtype]) else "blocked"
+    prefers_blocks = fast_blocks and (inputs.needs_grad or keys >= MIN_BLOCKED_KEYS[q.dtype])
+    return "sdpa" if suits_sdpa and not prefers_blocks else "blocked"
 
 
 def _autotune_key(inputs: AttentionInputs) -> tuple[object, ...]:
-    """What the winner depends on. Sizes within a factor of two share one race."""
+    """What the fastest backend depends on. Sizes within a factor of two share one timing."""
     (batch, heads, queries, head_dim), (_, key_heads, keys, _) = inputs.q.shape, inputs.k.shape
     sizes = ((size - 1).bit_length() for size in (batch, queries, keys))
     encoding = inputs.placement.encoding
@@ -145,7 +141,7 @@ def _autotune_key(inputs: AttentionInputs) -> tuple[object, ...]:
 
 
 def _autotune(inputs: AttentionInputs) -> str:
-    """Time the backends that can take this inputs on the GPU, and name the fastest."""
+    """Time the backends that can take these inputs on the GPU, and name the fastest."""
     fallback = _pytorch_backend(inputs)
     if not _triton_agrees(inputs):
         return fallback
@@ -163,7 +159,7 @@ def _autotune(inputs: AttentionInputs) -> str:
 
 
 def _triton_agrees(inputs: AttentionInputs) -> bool:
-    """Check the kernel on a short random inputs of the same kind."""
+    """Check the kernel on short random inputs of the same kind."""
     (_, heads, queries, head_dim), key_heads = inputs.q.shape, inputs.k.shape[1]
     probe = partial(dispatch.probe, inputs.q.device, inputs.q.dtype, 1)
     q, k = probe(heads, min(queries, CHECKED_KEYS), head_dim), probe(key_heads, CHECKED_KEYS, head_dim)
@@ -180,7 +176,7 @@ def _milliseconds(backend: str, inputs: AttentionInputs) -> float:
         BACKENDS[backend](inputs)
         marks = [torch.cuda.Event(enable_timing=True) for _ in range(AUTOTUNE_REPEATS + 1)]
         # A head start lets the host queue every call. Without it, short ones would be ranked by launch time.
-        torch.cuda._sleep(HEAD_START_CYCLES)
+        compat.keep_busy(inputs.q.device)
         marks[0].record()
         for mark in marks[1:]:
             BACKENDS[backend](inputs)

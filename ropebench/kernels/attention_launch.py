@@ -28,7 +28,7 @@ class Tiles(NamedTuple):
 DECODE_ROWS = 16
 
 # Each table gives, for each form, the tiles of the padded head sizes in DIMS.
-#   plain, alibi, two-window   K was rotated beforehand
+#   plain, two-window          K was rotated beforehand
 #   reloading                  the same, for a half layout that does not fill the padded head
 #   rotating                   K is rotated inside the loop
 #   rotating, reloading        both
@@ -36,7 +36,6 @@ DECODE_ROWS = 16
 DIMS = (32, 64, 128, 256)
 HOPPER = {
     "plain": ((64, 128, 4, 3, True), (64, 128, 4, 3, True), (64, 64, 4, 3, True), (64, 32, 8, 3, True)),
-    "alibi": ((64, 128, 4, 3, True), (64, 128, 4, 3, True), (64, 64, 4, 3, True), (64, 32, 8, 3, True)),
     "two-window": ((64, 128, 4, 3, True), (64, 128, 4, 3, True), (128, 64, 8, 3), (32, 32, 8, 2)),
     "reloading": ((64, 128, 4, 3, True), (64, 128, 4, 3, True), (64, 64, 8, 3, True), (32, 32, 8, 2)),
     "rotating": ((128, 64, 8, 3), (128, 64, 8, 3), (128, 32, 8, 3), (32, 16, 8, 2)),
@@ -45,13 +44,11 @@ HOPPER = {
 }
 # Every other card. These fit the 99 KiB of shared memory that the smallest of them has, and have not been timed.
 AMPERE = {
-    **dict.fromkeys(
-        ("plain", "alibi", "two-window"), ((128, 64, 8, 3), (128, 64, 8, 3), (128, 32, 8, 3), (32, 32, 8, 2))
-    ),
+    "plain": ((128, 64, 8, 3), (128, 64, 8, 3), (128, 32, 8, 3), (32, 32, 8, 2)),
+    "two-window": ((128, 64, 8, 3), (128, 64, 8, 3), (128, 32, 8, 3), (32, 32, 8, 2)),
     "reloading": ((128, 64, 8, 3), (128, 32, 8, 3), (32, 32, 8, 2), (32, 32, 8, 2)),
-    **dict.fromkeys(
-        ("rotating", "rotating, reloading"), ((128, 32, 8, 2), (32, 32, 4, 2), (32, 32, 8, 2), (16, 16, 8, 2))
-    ),
+    "rotating": ((128, 32, 8, 2), (32, 32, 4, 2), (32, 32, 8, 2), (16, 16, 8, 2)),
+    "rotating, reloading": ((128, 32, 8, 2), (32, 32, 4, 2), (32, 32, 8, 2), (16, 16, 8, 2)),
     "decode": ((16, 64, 4, 3), (16, 32, 4, 3), (16, 32, 4, 2), (16, 16, 8, 1)),
 }
 FLOAT32 = {32: Tiles(64, 32, 4, 2), 64: Tiles(64, 32, 4, 2), 128: Tiles(32, 32, 4, 1), 256: Tiles(16, 16, 4, 1)}
@@ -110,7 +107,7 @@ def attend(inputs: AttentionInputs, rotate_keys: bool | None = None) -> Tensor:
     capability, sms = card(q.device)
     block_dim = max(32, power_of_two(head_dim))
     reloads = inputs.layout == "half" and 0 < pairs < block_dim // 2
-    prefill = "reloading" if reloads else "two-window" if encoding.far else "alibi" if encoding.slopes else "plain"
+    prefill = "reloading" if reloads else "two-window" if encoding.far else "plain"
     rotating = "rotating, reloading" if reloads else "rotating"
     form = "decode" if decoding else rotating if rotate_keys else prefill
     tile = pick(form, block_dim, q.element_size(), capability)
@@ -143,45 +140,17 @@ def attend(inputs: AttentionInputs, rotate_keys: bool | None = None) -> Tensor:
         box = [1, 1, tile.block_n, block_dim]
         sources, strides = [x if x is None else TensorDescriptor.from_tensor(x, box) for x in sources], [None, None]
 
+    tables = near_table, far_query_table, far_key_table
+    first_real = placement.first_real if placement.padding else None
+    alibi = (placement.slopes, inputs.alibi_reach()) if encoding.slopes else (None, None)
+    strides = [q.stride()[:3], *strides, parts.stride()[:3], placement.length * pairs if placement.padding else 0]
+    windows = encoding.far.window if encoding.far else keys, inputs.sliding_window or keys
+    scalars = batch, heads, queries, keys, *windows, splits, keys_per_split, inputs.scale
+    variant = group, packed, head_dim, pairs, inputs.layout == "interleaved", rotate_keys
+    arguments = q, *sources, parts, lse, *tables, first_real, *alibi, *strides, *scalars, *variant
+    options = {"num_warps": tile.warps, "num_stages": tile.stages, "maxnreg": tile.registers, "enable_fp_fusion": True}
     with torch.cuda.device_of(q):
-        attention_kernel[(programs * splits,)](
-            q,
-            *sources,
-            parts,
-            lse,
-            near_table,
-            far_query_table,
-            far_key_table,
-            placement.first_real if placement.padding else None,
-            placement.slopes if encoding.slopes else None,
-            inputs.alibi_reach() if encoding.slopes else None,
-            q.stride()[:3],
-            *strides,
-            parts.stride()[:3],
-            placement.length * pairs if placement.padding else 0,
-            batch,
-            heads,
-            queries,
-            keys,
-            encoding.far.window if encoding.far else keys,
-            inputs.sliding_window or keys,
-            splits,
-            keys_per_split,
-            inputs.scale,
-            group,
-            packed,
-            head_dim,
-            pairs,
-            inputs.layout == "interleaved",
-            rotate_keys,
-            tile.block_m,
-            tile.block_n,
-            block_dim,
-            num_warps=tile.warps,
-            num_stages=tile.stages,
-            maxnreg=tile.registers,
-            enable_fp_fusion=True,
-        )
+        attention_kernel[(programs * splits,)](*arguments, tile.block_m, tile.block_n, block_dim, **options)
         if splits > 1:
             grid = (batch * heads * queries,)
             merge_kernel[grid](parts, lse, out, splits, head_dim, power_of_two(splits), block_dim)

@@ -2,7 +2,7 @@
 
 A program owns a block of queries and visits *bands* of keys: those whose distance from the query lies in a range.
 Plain attention is one band, which a sliding window or ALiBi's reach cuts short. A two-window method is two bands,
-each with its own angles, that share one running softmax. For decoding, the keys are also split among programs.
+each with its own angles, that share one online softmax. For decoding, the keys are also split among programs.
 """
 
 import triton
@@ -80,53 +80,6 @@ def _load_tile(
 
 
 @triton.jit
-def _attend_inner(
-    state: tl.tuple,
-    q: tl.tensor,
-    band: tl.tuple,
-    block: tl.tuple,
-    span: tl.tuple,
-    k_strides: tl.tuple,
-    v_strides: tl.tuple,
-    MASKED: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    ALIBI: tl.constexpr,
-    KEY_PAIRS: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The inner loop: fold keys begin..end, less a gap, into the running softmax. Logits are in base 2."""
-    acc, row_sum, row_max = state
-    begin, end, gap_begin, gap = span
-    K, key_table, nearest, farthest = band
-    V, row, key_head, positions, first_query, _last_query, first_key, _key_begin, key_end, scale, slope = block
-    for step in range(begin, end - gap, BLOCK_N):
-        start = tl.where(step < gap_begin, step, step + gap) if MASKED else step
-        keys = start + tl.arange(0, BLOCK_N)
-        where = (row, key_head, start, key_end)
-        k, pointers = _load_tile(K, k_strides, where, MASKED, HEAD_DIM, BLOCK_N, q.shape[1])
-        if KEY_PAIRS > 0:
-            k = _apply_rope(k, pointers, key_table, keys, keys < key_end, KEY_PAIRS, INTERLEAVED)
-        logits = tl.dot(q, k.T, input_precision="tf32x3")
-        if ALIBI:
-            # The penalty's share that is the same for a whole row cancels in the softmax.
-            logits = logits * scale + (slope * (keys - first_query))[None, :]
-        if MASKED:
-            lowest = tl.maximum(positions - farthest + 1, first_key)
-            visible = (keys[None, :] >= lowest[:, None]) & (keys[None, :] <= (positions - nearest)[:, None])
-            logits = tl.where(visible, logits, -float("inf"))
-        qk_scale = 1.0 if ALIBI else scale
-        new_max = tl.maximum(row_max, tl.max(logits, 1) * qk_scale)
-        weights = tl.exp2(logits * qk_scale - new_max[:, None])
-        alpha = tl.exp2(row_max - new_max)
-        row_sum = row_sum * alpha + tl.sum(weights, 1)
-        v, _pointers = _load_tile(V, v_strides, where, MASKED, HEAD_DIM, BLOCK_N, q.shape[1])
-        acc = tl.dot(weights.to(v.dtype), v, acc * alpha[:, None], input_precision="tf32x3")
-        row_max = new_max
-    return acc, row_sum, row_max
-
-
-@triton.jit
 def _attend_band(
     state: tl.tuple,
     q: tl.tensor,
@@ -140,35 +93,44 @@ def _attend_band(
     ALIBI: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Visit the keys with nearest <= distance < farthest."""
-    _K, _key_table, nearest, farthest = band
-    _V, _row, _head, _positions, first_query, last_query, first_key, key_begin, key_end, _scale, _slope = block
+    """Fold the keys with nearest <= distance < farthest into the online softmax. Logits are in base 2."""
+    acc, row_sum, row_max = state
+    K, key_table, nearest, farthest = band
+    V, row, key_head, positions, first_query, last_query, first_key, key_begin, key_end, scale, slope = block
     begin = tl.maximum(tl.maximum(first_query - farthest + 1, first_key), key_begin) // BLOCK_N * BLOCK_N
     end = tl.cdiv(tl.maximum(tl.minimum(last_query - nearest + 1, key_end), begin), BLOCK_N) * BLOCK_N
     # Every query of the block sees every key from clear_begin to clear_end, so those need no mask.
     clear_begin = tl.cdiv(tl.maximum(tl.maximum(last_query - farthest + 1, first_key), begin), BLOCK_N)
     clear_begin = tl.minimum(clear_begin * BLOCK_N, end)
     clear_end = tl.minimum(tl.maximum(first_query - nearest + 1, clear_begin) // BLOCK_N * BLOCK_N, end)
+    gap = clear_end - clear_begin
 
-    clear, edges = (clear_begin, clear_end, 0, 0), (begin, end, clear_begin, clear_end - clear_begin)
+    # The inner loop runs over the clear keys, and then over those on both sides of them.
     for MASKED in tl.static_range(2):
-        span = edges if MASKED else clear
-        state = _attend_inner(
-            state,
-            q,
-            band,
-            block,
-            span,
-            k_strides,
-            v_strides,
-            MASKED,
-            HEAD_DIM,
-            ALIBI,
-            KEY_PAIRS,
-            INTERLEAVED,
-            BLOCK_N,
-        )
-    return state
+        for step in range(begin if MASKED else clear_begin, end - gap if MASKED else clear_end, BLOCK_N):
+            start = tl.where(step < clear_begin, step, step + gap) if MASKED else step
+            keys = start + tl.arange(0, BLOCK_N)
+            where = (row, key_head, start, key_end)
+            k, pointers = _load_tile(K, k_strides, where, MASKED, HEAD_DIM, BLOCK_N, q.shape[1])
+            if KEY_PAIRS > 0:
+                k = _apply_rope(k, pointers, key_table, keys, keys < key_end, KEY_PAIRS, INTERLEAVED)
+            qk = tl.dot(q, k.T, input_precision="tf32x3")
+            if ALIBI:
+                # The penalty's share that is the same for a whole row cancels in the softmax.
+                qk = qk * scale + (slope * (keys - first_query))[None, :]
+            if MASKED:
+                lowest = tl.maximum(positions - farthest + 1, first_key)
+                visible = (keys[None, :] >= lowest[:, None]) & (keys[None, :] <= (positions - nearest)[:, None])
+                qk = tl.where(visible, qk, -float("inf"))
+            qk_scale = 1.0 if ALIBI else scale
+            new_max = tl.maximum(row_max, tl.max(qk, 1) * qk_scale)
+            p = tl.exp2(qk * qk_scale - new_max[:, None])
+            alpha = tl.exp2(row_max - new_max)
+            row_sum = row_sum * alpha + tl.sum(p, 1)
+            v, _pointers = _load_tile(V, v_strides, where, MASKED, HEAD_DIM, BLOCK_N, q.shape[1])
+            acc = tl.dot(p.to(v.dtype), v, acc * alpha[:, None], input_precision="tf32x3")
+            row_max = new_max
+    return acc, row_sum, row_max
 
 
 @triton.jit

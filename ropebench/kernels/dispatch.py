@@ -3,11 +3,11 @@
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import cache
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -16,19 +16,24 @@ from ropebench.errors import UsageError, unknown
 KERNELS = ("auto", "fused", "reference")
 FUSED_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
+T = TypeVar("T")
 _used: ContextVar[set[str] | None] = ContextVar("used", default=None)
 _observer: ContextVar[Callable[[Any], None] | None] = ContextVar("observer", default=None)
 
 
 @contextmanager
-def recording() -> Iterator[set[str]]:
-    """Collect the names of the kernels that run inside the block."""
-    used: set[str] = set()
-    token = _used.set(used)
+def holding(variable: ContextVar[Any], value: T) -> Iterator[T]:
+    """Inside the block, the variable has this value."""
+    token = variable.set(value)
     try:
-        yield used
+        yield value
     finally:
-        _used.reset(token)
+        variable.reset(token)
+
+
+def recording() -> AbstractContextManager[set[str]]:
+    """Collect the names of the kernels that run inside the block."""
+    return holding(_used, set())
 
 
 def record(name: str) -> None:
@@ -36,14 +41,9 @@ def record(name: str) -> None:
         used.add(name)
 
 
-@contextmanager
-def observing(observer: Callable[[Any], None]) -> Iterator[None]:
+def observing(observer: Callable[[Any], None]) -> AbstractContextManager[object]:
     """Hand the `AttentionInputs` of each attention call inside the block to `observer`."""
-    token = _observer.set(observer)
-    try:
-        yield
-    finally:
-        _observer.reset(token)
+    return holding(_observer, observer)
 
 
 def show(inputs: object) -> None:

@@ -148,6 +148,18 @@ class AttentionInputs:
         """q and k at the positions that they take when far apart."""
         return tuple(map(self.rotated, (self.q, self.k), self.placement.far))
 
+    def bands(self) -> list[tuple[Tensor, ...]]:
+        """q and k as each band rotates them, nearest first."""
+        return [self.near(), self.far()] if self.placement.encoding.far else [self.near()]
+
+    def edges(self) -> Tensor:
+        """(batch or 1, bands + 1, queries), on the CPU. Band b of a query runs from key edges[b + 1] up to edges[b]."""
+        keys, far = self.k.shape[2], self.placement.encoding.far
+        stops = torch.arange(keys - self.q.shape[2], keys) + 1
+        first_real = torch.tensor(self.placement.padding or (0,))[:, None, None]
+        windows = torch.tensor([0, *([far.window] if far else []), keys]).clamp_(max=self.sliding_window or keys)
+        return (stops - windows[:, None]).maximum(first_real)
+
     def alibi_reach(self) -> Tensor:
         """For each row and head, a distance from which all keys together weigh less than rounding error.
 

@@ -131,23 +131,11 @@ def rotate(tensors: tuple[Tensor, ...], angles: Angles, interleaved: bool, inver
     positions, pairs = angles.positions, angles.frequencies.shape[0]
     block_tokens = max(1, PAIRS_PER_PROGRAM // power_of_two(max(pairs, (head_dim - 2 * pairs) // 2)))
     chunks = sum(-(-x.shape[1] // HEADS_PER_PROGRAM) for x in tensors)
+    grid = (batch * -(-length // block_tokens) * chunks,)
+    position_strides = positions.stride(0) if positions.shape[0] > 1 else 0, positions.stride(1)
+    scales = angles.magnitude, -angles.magnitude if inverse else angles.magnitude
+    arguments = *operands, positions, position_strides, angles.frequencies, length, *scales
+    constants = pairs, head_dim - 2 * pairs, interleaved, power_of_two(pairs), block_tokens, HEADS_PER_PROGRAM
     with torch.cuda.device_of(tensors[0]):
-        rotation_kernel[(batch * -(-length // block_tokens) * chunks,)](
-            *operands,
-            positions,
-            (positions.stride(0) if positions.shape[0] > 1 else 0, positions.stride(1)),
-            angles.frequencies,
-            length,
-            angles.magnitude,
-            -angles.magnitude if inverse else angles.magnitude,
-            pairs,
-            head_dim - 2 * pairs,
-            interleaved,
-            power_of_two(pairs),
-            block_tokens,
-            HEADS_PER_PROGRAM,
-            num_warps=WARPS,
-            num_stages=1,
-            enable_fp_fusion=True,
-        )
+        rotation_kernel[grid](*arguments, *constants, num_warps=WARPS, num_stages=1, enable_fp_fusion=True)
     return results

@@ -10,47 +10,34 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from ropebench.kernels import attention_gradient  # noqa: F401  It registers its operator.
+from ropebench.kernels import attention_pytorch, compat, dispatch
 
-# On a CPU, pieces keep the wide activations in the cache. On a GPU they only bound the memory.
+# On a CPU, chunks keep the wide activations in the cache. On a GPU they only bound the memory.
 CPU_TOKENS, GPU_TOKENS = 2048, 32768
 LOW_MEMORY_DIVISOR = 16
 
-_shrinkage = ContextVar("shrinkage", default=1)
+_divisor = ContextVar("divisor", default=1)
 
 
 @contextmanager
 def low_memory() -> Iterator[None]:
-    """Within the block, pieces are smaller: slower, with the same result."""
-    token = _shrinkage.set(LOW_MEMORY_DIVISOR)
-    try:
+    """Within the block, chunks are smaller: slower, with the same result."""
+    with dispatch.holding(_divisor, LOW_MEMORY_DIVISOR):
         yield
-    finally:
-        _shrinkage.reset(token)
 
 
 def size(usual: int) -> int:
-    return max(1, usual // _shrinkage.get())
+    return max(1, usual // _divisor.get())
 
 
 def chunked(layer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """`layer(x)` for x of (batch, length, width)."""
     tokens = size(CPU_TOKENS if x.is_cpu else GPU_TOKENS)
-    return layer(x) if x.shape[1] <= tokens else torch.cat([layer(piece) for piece in x.split(tokens, 1)], 1)
-
-
-# Attention is most of a long input's time, and its result is small.
-_KEPT = [
-    torch.ops.ropebench.attend.default,
-    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default,
-    torch.ops.aten._scaled_dot_product_flash_attention.default,
-    torch.ops.aten._scaled_dot_product_efficient_attention.default,
-    torch.ops.aten._scaled_dot_product_cudnn_attention.default,
-]
+    return layer(x) if x.shape[1] <= tokens else torch.cat([layer(chunk) for chunk in x.split(tokens, 1)], 1)
 
 
 def activation_checkpoint(layer: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    contexts = partial(create_selective_checkpoint_contexts, _KEPT)
-    return checkpoint(
-        partial(layer, **options), *args, use_reentrant=False, context_fn=contexts, preserve_rng_state=False
-    )
+    """`layer(...)`, run again in the backward pass. Attention is slow and its result is small, so that is kept."""
+    contexts = partial(create_selective_checkpoint_contexts, [attention_pytorch.OPERATOR, *compat.sdpa_operators()])
+    run = partial(layer, **options)
+    return checkpoint(run, *args, use_reentrant=False, context_fn=contexts, preserve_rng_state=False)

@@ -1,6 +1,8 @@
 """Choosing a device and a dtype, and describing them for the record."""
 
 import platform
+import timeit
+from contextlib import suppress
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
@@ -11,7 +13,10 @@ from ropebench import __version__
 from ropebench.distributed import world
 from ropebench.errors import UsageError, choose
 from ropebench.kernels import dispatch
+from ropebench.kernels.matmul import is_emulated, linear
+from ropebench.terminal import log
 
+CPU = torch.device("cpu")
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
@@ -20,7 +25,7 @@ def pick_device(name: str | None) -> torch.device:
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     text = (name or ("cuda" if gpus else "cpu")).strip().lower()
     if text == "cpu":
-        return torch.device("cpu")
+        return CPU
     kind, colon, index = text.partition(":")
     if kind != "cuda" or (colon and not index.isdecimal()):
         raise UsageError(f"--device {name} is not supported. Use cpu, cuda or cuda:N.")
@@ -39,14 +44,25 @@ def gradient_group(device: torch.device) -> Any:
     return torch.distributed.new_group(backend="nccl") if alone and torch.distributed.is_nccl_available() else None
 
 
-def pick_dtype(name: str) -> torch.dtype:
-    return DTYPES[choose("dtype", name, DTYPES)]
+def pick_dtype(name: str, device: torch.device = CPU) -> torch.dtype:
+    """The named dtype. If the device only emulates it, say what that costs."""
+    dtype = DTYPES[choose("dtype", name, DTYPES)]
+    if is_emulated(device, dtype):
+        ratio = _matmul_seconds(device, dtype) / _matmul_seconds(device, torch.float32)
+        log(f"This processor only emulates {dtype_name(dtype)}: matmuls take {ratio:.1f} times as long as in float32.")
+    return dtype
+
+
+def _matmul_seconds(device: torch.device, dtype: torch.dtype) -> float:
+    size = 256 if device.type == "cpu" else 2048
+    x = torch.ones(size, size, device=device, dtype=dtype)
+    return min(timeit.repeat(lambda: linear(x, x)[0, 0].item(), number=1, repeat=3))
 
 
 def pick(kernel: str, device: str | None, dtype: str | None) -> tuple[str, torch.device, torch.dtype | None]:
     """The three options, checked together. With no dtype a CPU takes float32, and a GPU the checkpoint's own."""
     kernel, target = choose("kernel", kernel, dispatch.KERNELS), pick_device(device)
-    precision = pick_dtype(dtype) if dtype else torch.float32 if target.type == "cpu" else None
+    precision = pick_dtype(dtype, target) if dtype else torch.float32 if target.type == "cpu" else None
     dispatch.may_fuse(kernel, target, precision or torch.float32)
     return kernel, target, precision
 
@@ -65,8 +81,6 @@ def describe(device: torch.device) -> str:
 def versions() -> dict[str, str]:
     found = {"ropebench": __version__, "python": platform.python_version()}
     for package in ("torch", "triton", "transformers", "tokenizers", "sympy"):
-        try:
+        with suppress(PackageNotFoundError):
             found[package] = version(package)
-        except PackageNotFoundError:
-            continue
     return found

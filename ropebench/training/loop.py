@@ -2,6 +2,7 @@
 
 import math
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,13 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.overrides import TorchFunctionMode
 
 from ropebench.distributed import on_rank_zero, world
 from ropebench.errors import UsageError
 from ropebench.files import write_atomically
 from ropebench.kernels.inputs import Placement
-from ropebench.kernels.matmul import has_fast_matmul
+from ropebench.kernels.matmul import has_fast_matmul, is_emulated
 from ropebench.models import hardware
 from ropebench.models.small import Transformer
 from ropebench.rope.encoding import Encoding
@@ -25,7 +27,7 @@ from ropebench.terminal import log, progress
 from ropebench.training.batches import IGNORED, Tokens, make_batch
 from ropebench.training.recipe import Recipe
 
-# A CPU's piece of logits stays in its cache.
+# A CPU's chunk of logits stays in its cache.
 CPU_ROWS, GPU_ROWS = 256, 32768
 
 
@@ -35,7 +37,7 @@ def summed_loss(states: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
 
 
 class _SummedLoss(torch.autograd.Function):
-    """The gradient of the logits is the softmax less one at the target, so each piece yields it at once."""
+    """The gradient of the logits is the softmax minus one at the target, so each chunk yields it at once."""
 
     @staticmethod
     def forward(ctx: Any, states: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
@@ -95,6 +97,20 @@ class _Loss(nn.Module):
         return summed_loss(states.flatten(0, 1), self.network.embed_tokens.weight, targets.flatten())
 
 
+class _WithoutBfloat16(TorchFunctionMode):
+    """Muon orthogonalises a bfloat16 copy of each update, and has no option for that. This makes the copy float32."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0].to(torch.float32, copy=True) if func is Tensor.bfloat16 else func(*args, **kwargs or {})
+
+
+class _Muon(torch.optim.Muon):
+    def step(self, closure: Any = None) -> Any:
+        emulated = is_emulated(self.param_groups[0]["params"][0].device, torch.bfloat16)
+        with _WithoutBfloat16() if emulated else nullcontext():
+            return super().step(closure)
+
+
 def make_optimizers(network: nn.Module, recipe: Recipe) -> list[torch.optim.Optimizer]:
     """Muon for the layers' matrices, and AdamW for the rest. Each group's `initial_lr` is its full rate."""
     named = dict(network.named_parameters())
@@ -104,7 +120,7 @@ def make_optimizers(network: nn.Module, recipe: Recipe) -> list[torch.optim.Opti
     groups = [{"params": [named.pop(name)], "lr": recipe.other_rate * shares[name]} for name in shares if name in named]
     groups.insert(0, {"params": list(named.values()), "lr": recipe.other_rate})
     optimizers: list[torch.optim.Optimizer] = [
-        torch.optim.Muon(matrices, lr=recipe.matrix_rate, weight_decay=recipe.weight_decay),
+        _Muon(matrices, lr=recipe.matrix_rate, weight_decay=recipe.weight_decay),
         torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=0.0, fused=True),
     ]
     for group in (group for optimizer in optimizers for group in optimizer.param_groups):
@@ -128,7 +144,7 @@ class Trainer:
         if world.size > 1:
             self.loss = DistributedDataParallel(self.loss, process_group=hardware.gradient_group(self.device))
         if self.device.type == "cuda":
-            self.narrow = torch.cuda.is_bf16_supported(including_emulation=False)
+            self.narrow = not is_emulated(self.device, torch.bfloat16)
         else:
             self.narrow = has_fast_matmul(torch.bfloat16) and kernel != "fused"  # The interpreter has no bfloat16.
 
@@ -138,7 +154,7 @@ class Trainer:
         started = saved - (self.curve[-1][-1] if self.curve else 0)
         parameters, guess = list(self.network.parameters()), math.log(self.network.shape.vocab_size)
         good_step, good = len(self.curve), nn.utils.parameters_to_vector(parameters).detach()
-        # Attention makes a token dearer in a longer input.
+        # Attention makes a token more expensive in a longer input.
         work = {stage: stage.batch * stage.length * (1 + stage.length / 1500) for stage in self.recipe.stages}
         with progress(sum(work[stage] for stage in schedule)) as advance:
             for step, stage in enumerate(schedule, len(self.curve)):
