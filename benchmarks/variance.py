@@ -41,7 +41,9 @@ def main() -> None:
 
     def row(label: str, scores: np.ndarray) -> None:
         ours, theirs = scores.mean(2)
-        print(f"| {label} | {theirs.mean():.3f} | {(ours - theirs).mean():+.3f} | {np.std(ours - theirs, ddof=1):.4f} |")
+        print(
+            f"| {label} | {theirs.mean():.3f} | {(ours - theirs).mean():+.3f} | {np.std(ours - theirs, ddof=1):.4f} |"
+        )
 
     losses = paired(Text(model, 0, trained * 3 // 4), 0)
     for eighths in (1, 2, 4, 6):

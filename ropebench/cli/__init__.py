@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from ropebench import __version__
-from ropebench.cli import analysis, kernels, models, sweeps, tuning
+from ropebench.cli import kernels, models, sweeps, tuning
 from ropebench.errors import UsageError, is_out_of_memory
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -18,7 +18,7 @@ for command in (
     sweeps.export,
     sweeps.methods,
     models.explain,
-    analysis.decay,
+    sweeps.decay,
     models.train,
     models.generate,
     kernels.kernel_bench,
