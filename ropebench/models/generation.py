@@ -3,12 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
-
 from ropebench.errors import UsageError
-from ropebench.kernels.inputs import KVCache, Placement
+from ropebench.models.decoding import decode
 from ropebench.models.loading import ModelOptions, open_model
-from ropebench.models.local import LocalBackend
 from ropebench.options import parse_length
 from ropebench.rope.encoding import Encoding
 from ropebench.rope.settings import parse_setting
@@ -57,28 +54,3 @@ def generate(
         for index, new in zip(indices, continuations, strict=True):
             texts[index] = loaded.text_after(rows[index], new)
     return [texts[index] for index in range(len(rows))]
-
-
-@torch.inference_mode()
-def decode(
-    backend: LocalBackend, rows: list[list[int]], encoding: Encoding, count: int, temperature: float = 0, seed: int = 0
-) -> list[list[int]]:
-    """Up to `count` new tokens for each row, in one left-padded batch."""
-    model, network, device, width = backend.model, backend.network, backend.device, max(map(len, rows))
-    tokens = torch.tensor([[0] * (width - len(row)) + row for row in rows], device=device)
-    placement = Placement(encoding, width + count, device, tuple(width - len(row) for row in rows))
-    caches = [KVCache(width + count) for _ in range(model.config.num_hidden_layers)]
-    # One stream of noise serves all rows, so a row's draws do not depend on its neighbours.
-    generator = torch.Generator(device).manual_seed(seed)
-    stops = torch.tensor(model.stop_tokens, dtype=torch.int64, device=device)
-    steps, stopped = [], torch.zeros_like(tokens[:, :1], dtype=torch.bool)
-    for _ in range(count):
-        logits = network.logits(network(tokens, 1, placement, backend.kernel, caches)).to(device).float()
-        if temperature:
-            logits -= temperature * torch.empty_like(logits[0]).exponential_(generator=generator).log()
-        tokens = logits.argmax(-1)
-        stopped |= torch.isin(tokens, stops)
-        steps.append(tokens.masked_fill(stopped, -1))
-        if model.stop_tokens and stopped.all():
-            break
-    return [[token for token in row if token >= 0] for row in torch.cat(steps, 1).tolist()]

@@ -13,7 +13,8 @@ from ropebench.errors import is_out_of_memory
 from ropebench.kernels import dispatch
 from ropebench.kernels.inputs import KVCache, Placement
 from ropebench.models import chunking, hardware
-from ropebench.models.backend import NOT_FINITE, OUT_OF_MEMORY, Request
+from ropebench.models.backend import NOT_FINITE, OUT_OF_MEMORY, Questions, Request
+from ropebench.models.decoding import answer_questions
 from ropebench.models.model import Model, Tokens
 from ropebench.results.records import Machine, Response
 from ropebench.rope.encoding import Encoding
@@ -49,13 +50,24 @@ class LocalBackend:
         return Machine(hardware.describe(self.device), hardware.versions())
 
     def answer(self, request: Request, encoding: Encoding) -> tuple[Response | str, list[str]]:
-        with dispatch.recording() as used:
-            outcome = within_memory(lambda: self.score(request.tokens, np.concatenate(request.groups), encoding))
-        if outcome is None or not outcome[0].isfinite().all():
-            return OUT_OF_MEMORY if outcome is None else NOT_FINITE, []
+        try:
+            with dispatch.recording() as used:
+                response = within_memory(lambda: self._respond(request, encoding))
+        except FloatingPointError:
+            return NOT_FINITE, []
+        return (OUT_OF_MEMORY, []) if response is None else (response, sorted(used))
+
+    def _respond(self, request: Request, encoding: Encoding) -> Response:
+        if isinstance(request, Questions):
+            return Response(outputs=answer_questions(self, request, encoding))
         sizes = [len(group) for group in request.groups]
+        if not any(sizes):
+            return Response([0.0] * len(sizes), [0] * len(sizes), sizes)
+        outcome = self.score(request.tokens, np.concatenate(request.groups), encoding)
+        if not outcome[0].isfinite().all():
+            raise FloatingPointError
         losses, hits = ([part.sum().item() for part in values.split(sizes)] for values in outcome)
-        return Response(losses, hits, sizes), sorted(used)
+        return Response(losses, hits, sizes)
 
     @torch.inference_mode()
     def score(self, tokens: Tokens, scored: Tokens, encoding: Encoding) -> tuple[Tensor, Tensor]:
