@@ -23,7 +23,8 @@ class Text(Task):
     def metrics(self) -> list[Metric]:
         gain = Metric("context_gain", "gain", judged=False, baseline="perplexity")
         bits = Metric("bits_per_byte", "loss", judged=False)
-        return [Metric("perplexity", "perplexity", across_tokenizers=bits.name), bits, gain]
+        about = "the exponential of the mean loss on the input's last tokens, which are the same at every length"
+        return [Metric("perplexity", "perplexity", about=about, across_tokenizers=bits.name), bits, gain]
 
     def score(self, sample: Sample, request: Request, response: Response) -> Scores:
         before, scored = np.split(sample.tokens, [-self.targets])
