@@ -20,8 +20,9 @@ from ropebench.models.small import Transformer
 from ropebench.options import parse_length
 from ropebench.rope.config import RopeConfig
 from ropebench.training.batches import make_batch
-from ropebench.training.loop import Trainer, make_optimizers
+from ropebench.training.loop import NextToken, make_optimizers
 from ropebench.training.recipe import make_recipe, make_shape
+from ropebench.training.trainer import Trainer
 
 WARM_UP, TIMED = 3, 12
 
@@ -39,17 +40,20 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         checkpoint.save(Path(folder), checkpoint.Checkpoint(network, rope, Tokenizer(models.BPE())))
         theirs = peers.load(folder, {}, torch.float32, device).train()
-        trainer = Trainer(network.to(device), rope.encoding(length), recipe, "auto", Path(folder, "none"))
+    text = np.random.default_rng(0).zipf(1.5, 1 << 20).clip(max=2047).astype(np.uint16)
+    objective = NextToken(network.to(device), rope.encoding(length), recipe, "auto", text, shape.vocab_size, 0)
+    trainer = Trainer(objective, Path(folder, "none"))
     optimizers = make_optimizers(theirs, recipe)
 
-    def our_step(inputs: np.ndarray, targets: np.ndarray) -> float:
-        loss, _ = trainer.gradients(0, inputs, targets)
-        trainer.update(0)
+    def our_step(step: int) -> float:
+        loss, _ = trainer.gradients(step)
+        trainer.update(1)
         return loss
 
-    def their_step(inputs: np.ndarray, targets: np.ndarray) -> float:
+    def their_step(step: int) -> float:
+        inputs, targets = make_batch(text, shape.vocab_size, recipe.stage_at(step), 0, step)
         ids, labels = (torch.from_numpy(part).contiguous().to(device) for part in (inputs, targets))
-        with torch.autocast(device.type, torch.bfloat16, enabled=trainer.narrow):
+        with torch.autocast(device.type, torch.bfloat16, enabled=objective.narrow):
             loss = theirs(ids, labels=labels, shift_labels=labels, use_cache=False).loss
         theirs.zero_grad()
         loss.backward()
@@ -60,19 +64,19 @@ def main() -> None:
 
     print(f"{hardware.describe(device)}, {hardware.versions()}\n")
     print(f"| length | rows | our tokens/s | Transformers' | ratio | our loss | Transformers' |\n{'| --- ' * 7}|")
-    text, totals = np.random.default_rng(0).zipf(1.5, 1 << 20).clip(max=2047).astype(np.uint16), np.zeros(2)
+    first, totals = 0, np.zeros(2)
     for stage in recipe.stages:
         seconds, losses = ([], []), [0.0, 0.0]
-        for step in range(WARM_UP + TIMED):
-            batch = make_batch(text, shape.vocab_size, stage, 0, step)
+        for step in range(first, first + WARM_UP + TIMED):
             for side, work in enumerate((our_step, their_step)):
                 started = time.perf_counter()
-                losses[side] = work(*batch)
+                losses[side] = work(step)
                 if device.type == "cuda":
                     torch.cuda.synchronize()
                 seconds[side].append(time.perf_counter() - started)
         typical = np.array([median(side[WARM_UP:]) for side in seconds])
         totals += stage.steps * typical
+        first += stage.steps
         ours, peer = stage.batch * stage.length / typical
         print(
             f"| {stage.length} | {stage.batch} | {ours:,.0f} | {peer:,.0f} | {ours / peer:.2f} "

@@ -24,7 +24,8 @@ from ropebench.results.records import load_run
 from ropebench.training import loop
 from ropebench.training.batches import IGNORED, make_batch
 from ropebench.training.loop import summed_loss
-from ropebench.training.recipe import EchoDrill, WordDrill, make_recipe
+from ropebench.training.recipe import EchoDrill, Recipe, Stage, WordDrill
+from ropebench.training.trainer import Trainer
 
 CPU = torch.device("cpu")
 GEOMETRY = Geometry(8, 100.0, 16)
@@ -87,12 +88,9 @@ def test_learnable_ropes_gradients_pass_a_numerical_check():
 
 
 def test_learnable_frequencies_do_not_shrink_the_weights_gradients():
-    network, (ids, targets) = (
-        random_network("learnable-rope").float(),
-        np.random.default_rng(0).integers(11, size=(2, 2, 16)),
-    )
-    trainer = loop.Trainer(network, Encoding(GEOMETRY.frequencies), make_recipe("quick", 32, None), "auto", Path("no"))
-    trainer.gradients(0, ids, targets)
+    network, recipe = random_network("learnable-rope").float(), Recipe((Stage(1, 16, 2, None),), 0.0)
+    objective = loop.NextToken(network, Encoding(GEOMETRY.frequencies), recipe, "auto", None, 11, 0)
+    Trainer(objective, Path("no")).gradients(0)
     weights = [value.grad.flatten() for name, value in network.named_parameters() if "positions" not in name]
     assert network.positions.beta.grad.norm() > 0.05
     assert torch.cat(weights).norm().item() == pytest.approx(1, abs=1e-4)

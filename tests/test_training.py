@@ -7,10 +7,11 @@ import torch
 from helpers import TINY, load_model, plain_transformers, write_text
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import load_file
 
 import ropebench
 from ropebench import Placement, UsageError
-from ropebench.training import loop
+from ropebench.training import loop, trainer
 from ropebench.training.batches import IGNORED, make_batch
 from ropebench.training.recipe import Stage, make_recipe
 
@@ -50,10 +51,14 @@ def test_a_resumed_run_equals_an_unbroken_one(train, monkeypatch):
             raise KeyboardInterrupt
         return make_batch(*args)
 
-    monkeypatch.setattr(loop, "SECONDS_BETWEEN_SNAPSHOTS", 0)
+    monkeypatch.setattr(trainer, "SECONDS_BETWEEN_SNAPSHOTS", 0)
     monkeypatch.setattr(loop, "make_batch", interrupted)
     with pytest.raises(KeyboardInterrupt):
         train(out="resumed")
+    # The names that every release has written, so that its snapshots resume here.
+    names = set(load_file("resumed/snapshot.safetensors"))
+    assert {*load_file(whole / "model.safetensors"), "curve"} == {name for name in names if "optimizer." not in name}
+    assert {"optimizer.0.0.momentum_buffer", "optimizer.1.0.exp_avg_sq"} < names
     train(out="resumed")
     train(out="resumed")
     assert steps == [0, 1, 2, 3, 4, 3, 4, 5, 6, 7]  # A state is saved once its own loss has shown it to be sound.

@@ -1,1 +1,1 @@
-"""The training loop of the small transformer."""
+"""`train` and `extend`, on one training loop."""

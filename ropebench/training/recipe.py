@@ -1,12 +1,15 @@
 """What is trained, and for how long."""
 
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 from ropebench.errors import UsageError, choose
 from ropebench.models.small import Shape
 
 HEAD_DIM = 64
 VOCABULARY = 2048
+# At about this length, a token's attention costs as much as the rest of its pass.
+ATTENTION_PARITY_LENGTH = 1500
 
 # name: (layers, width)
 SIZES = {"tiny": (2, 64), "small": (4, 128), "medium": (6, 256), "large": (8, 512)}
@@ -52,6 +55,19 @@ class Recipe:
     @property
     def steps(self) -> int:
         return sum(stage.steps for stage in self.stages)
+
+    def stage_at(self, step: int) -> Stage:
+        ends = accumulate(stage.steps for stage in self.stages)
+        return next(stage for stage, end in zip(self.stages, ends, strict=True) if step < end)
+
+    def work(self, steps: int) -> float:
+        """A number in proportion to the time that the first so many steps take."""
+        total = 0.0
+        for stage in self.stages:
+            taken = min(steps, stage.steps)
+            total += taken * stage.batch * stage.length * (1 + stage.length / ATTENTION_PARITY_LENGTH)
+            steps -= taken
+        return total
 
     def rate_multiplier(self, step: int) -> float:
         return min(1.0, (self.steps - step) / (self.decay_share * self.steps))

@@ -21,10 +21,11 @@ from ropebench.models.positions import Position
 from ropebench.models.small import Shape, Transformer
 from ropebench.results.training import CURVE, TRAINING, write_curve
 from ropebench.rope.config import RopeConfig
-from ropebench.training.loop import Diverged, Trainer
+from ropebench.training.loop import NextToken
 from ropebench.training.recipe import Recipe
+from ropebench.training.trainer import SNAPSHOT, Diverged, Trainer
 
-SNAPSHOT, LAST_GOOD = "snapshot.safetensors", "last-good"
+LAST_GOOD = "last-good"
 
 
 @dataclass(frozen=True)
@@ -74,9 +75,12 @@ class TrainRun:
                 network = Transformer(*self.start, self.rope.geometry)
                 network.initialise(seed)
             table = self.rope.encoding(self.rope.claimed_length)
-            trainer = Trainer(network.to(device), table, self.recipe, kernel, self.folder / SNAPSHOT)
+            objective = NextToken(
+                network.to(device), table, self.recipe, kernel, text, tokenizer.get_vocab_size(), seed
+            )
+            trainer = Trainer(objective, self.folder / SNAPSHOT)
             try:
-                trainer.run(text, tokenizer.get_vocab_size(), seed, self.folder.name)
+                trainer.run(self.folder.name)
             except Diverged as divergence:
                 on_rank_zero(lambda: finish(self.folder / LAST_GOOD, trainer.curve))
                 return (
