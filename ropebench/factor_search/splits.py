@@ -1,13 +1,12 @@
-"""Three sets of samples that share no text and no needle: to search on, to select on, and to report on."""
+"""Three sets of samples that share no text and no needle: train, validation and test."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ropebench.data import sources
-from ropebench.data.document import Document
-from ropebench.data.held_out import Record, held_out_samples, searched_text, unseen
-from ropebench.data.samples import Encode, Sample, draw_samples
+from ropebench.data.held_out import Record, Seen, Unseen, held_out_samples, search_record
+from ropebench.data.samples import Document, Encode, Sample, Sampler
 from ropebench.data.sources import Corpus
 from ropebench.errors import UsageError
 
@@ -27,65 +26,63 @@ class Splits:
     """What best.json notes of the text that the search read."""
 
     def __str__(self) -> str:
-        splits = {"search": self.train, "selection": self.validation, "report": self.test}
+        splits = {"train": self.train, "validation": self.validation, "test": self.test}
         counts = (f"{name} {len(its)} from {len({s.document for s in its})}" for name, its in splits.items())
         return f"Samples and their documents: {', '.join(counts)}."
 
 
 def draw_splits(corpus: Corpus, encode: Encode, length: int, count: int, records: Sequence[Record] = ()) -> Splits:
-    """`records` tell what the model and the starting tables have read, which the test set must avoid too."""
-    if corpus.is_default:  # Sweeps never read these, so there is nothing to record.
-        spare = [document for document in corpus.documents() if document.name not in sources.HELD_OUT]
-        (validation, search), searched_on = _share(spare), {}
+    """`records` tell what the model and the starting tables have read, which the test set must avoid too.
+
+    The first `count` documents, or half of them if that is fewer, are left for the test set.
+    """
+    unseen = Unseen(corpus, Seen.of([record for record in records if "searched_on" not in record]), length)
+    if corpus.is_default:
+        validation, train = _share(sources.default_training_documents())
     else:
-        validation, search = _set_aside(corpus, encode, length, count, [r for r in records if "searched_on" not in r])
-        searched_on = {part.identity: part.start for part in (*search, *validation)}
-    record = {"searched_on": searched_text([{"searched_on": searched_on}, *records])}
-    report, _ = held_out_samples(corpus, encode, length, count, [*records, record])
+        validation, train = _set_aside(unseen, encode, count)
+    hashes, texts = set[str](), list[str]()
 
     def draw(documents: list[Document], size: int, first: int) -> list[Sample]:
-        drawn, _ = draw_samples(documents, encode, length, size)
-        return [replace(sample, index=first + sample.index) for sample in drawn]
+        sampler = Sampler(documents, encode, length, stretches=unseen.stretches, hashes=hashes)
+        samples = unseen.take(sampler, size)
+        for (name, _), text in sampler.texts.items():
+            # Another pack may join the same documents differently, so each is recorded alone.
+            texts.extend(document.pieces() if (document := sampler.used.get(name)) and document.packed else [text])
+        return [replace(sample, index=first + sample.index) for sample in samples]
 
-    splits = draw(search, TRAIN_SAMPLES, TRAIN_INDEX), draw(validation, VALIDATION_SAMPLES, VALIDATION_INDEX)
-    return Splits(*splits, report, record)
+    validation_samples = draw(validation, VALIDATION_SAMPLES, VALIDATION_INDEX)
+    train_samples = draw(train, TRAIN_SAMPLES, TRAIN_INDEX)
+    # Sweeps of the default corpus never read its training text, so there is nothing to record.
+    record = search_record([], [], records) if corpus.is_default else search_record(train + validation, texts, records)
+    test, _ = held_out_samples(corpus, encode, length, count, [*records, record])
+    return Splits(train_samples, validation_samples, test, record)
 
 
 def _share(documents: list[Document]) -> tuple[list[Document], list[Document]]:
-    """Every third document for selection, and the others for search."""
+    """Every third document for validation, and the others for training."""
     return documents[::3], [document for number, document in enumerate(documents) if number % 3]
 
 
-def _set_aside(
-    corpus: Corpus, encode: Encode, length: int, count: int, records: Sequence[Record]
-) -> tuple[list[Document], list[Document]]:
-    """The text for selection and for search. What a sweep reads first is left for the report."""
-    read: dict[str, Document] = {}
-
-    def reading() -> Iterator[Document]:
-        identities = set()
-        for document in unseen(corpus, records):
-            if document.identity not in identities:  # A copy must not land in another set.
-                identities.add(document.identity)
-                yield read.setdefault(document.name, document)
-
-    wanted = count + max(count, TRAIN_SAMPLES + VALIDATION_SAMPLES)
-    long = [
-        read[name] for name in dict.fromkeys(s.document for s in draw_samples(reading(), encode, length, wanted)[0])
-    ]
+def _set_aside(unseen: Unseen, encode: Encode, count: int) -> tuple[list[Document], list[Document]]:
+    """The text for validation and for training. What a sweep reads first is left for the test set."""
+    sampler, length = unseen.sampler(encode), unseen.span
+    unseen.take(sampler, count + max(count, TRAIN_SAMPLES + VALIDATION_SAMPLES))
+    long = list(sampler.used.values())
     if len(long) >= 3:
         return _share(long[min(count, len(long) // 2) :])
     # Too few documents to share out, so each is cut in three.
-    validation, search = [], []
+    validation, train = [], []
+    size = 3 * max(count, TRAIN_SAMPLES) * length * GENEROUS_CHARACTERS_PER_TOKEN
     for document in long:
-        text = document.opening(3 * max(count, TRAIN_SAMPLES) * length * GENEROUS_CHARACTERS_PER_TOKEN)
+        text = next(unseen.stretches(document, size)).text
         third = len(text) // 3
         if all(len(encode(text[n * third :][: min(third, 16 * length)])) >= length for n in range(3)):
             validation.append(document.part(document.start + third, document.start + 2 * third))
-            search.append(document.part(document.start + 2 * third, None))
-    if not search:
+            train.append(document.part(document.start + 2 * third, None))
+    if not train:
         raise UsageError(
-            f"Search, selection and the report need separate text: three documents of {length:,} tokens, or one of "
-            f"well over {3 * length:,}. {corpus.name} has {len(long)} of the first kind and none of the second."
+            f"The train, validation and test sets need separate text: three documents of {length:,} tokens, or one of "
+            f"well over {3 * length:,}. {unseen.corpus.name} has {len(long)} of the first kind and none of the second."
         )
-    return validation, search
+    return validation, train

@@ -10,12 +10,11 @@ from pathlib import Path
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from ropebench import terminal
 from ropebench.data.held_out import split_corpus
-from ropebench.data.sources import open_corpus
-from ropebench.data.tokenizer import train_tokenizer
+from ropebench.data.sources import Source, open_corpus
 from ropebench.distributed import on_rank_zero, world
 from ropebench.errors import UsageError, choose
 from ropebench.files import check_writable, digest
@@ -43,8 +42,9 @@ def train(
     from_: str | Path | None = None,
     method: Listed | None = None,
     factor: Listed | None = None,
-    corpus: str | Path | None = None,
+    corpus: Source | None = None,
     field: str = "text",
+    encoding: str | None = None,
     key_heads: int | None = None,
     head_dim: int | None = None,
     steps: int | None = None,
@@ -74,8 +74,8 @@ def train(
     recipe = make_recipe(preset or FINE_TUNE, length, steps, batch, learning_rate)
     kernel, target, _ = hardware.pick(kernel, device, None)
     on_rank_zero(partial(check_writable, Path("checkpoints" if out is None else out)))
-    source = open_corpus(corpus, field)
-    pieces, trained_on = split_corpus(source, parent.record.get("trained_on", {}) if parent else {})
+    source = open_corpus(corpus, field, encoding)
+    pieces, seen = split_corpus(source, parent.record if parent else {})
 
     common = {"recipe": asdict(recipe), "text": hashlib.sha256("".join(pieces).encode()).hexdigest()[:32]}
     grid = [(variant, number, variant.settings | common | {"seed": number}) for variant in variants for number in seeds]
@@ -83,13 +83,13 @@ def train(
     name = f"{'tuned' if parent else f'{size}-{preset}'}-{format_length(length)}-{identity}".lower()
     folder = Path(out) if out is not None else Path("checkpoints", name)
     options: dict[str, object] = {"length": format_length(length), "corpus": corpus and source.name}
-    options |= {"field": None if field == "text" else field, "key-heads": key_heads, "head-dim": head_dim}
-    options |= {"steps": steps, "batch": batch}
+    options |= {"field": None if field == "text" else field, "encoding": encoding}
+    options |= {"key-heads": key_heads, "head-dim": head_dim, "steps": steps, "batch": batch}
     members = []
     for variant, number, settings in grid:
         words = {"size": size, "preset": preset} | variant.options | options
         record = {"command": command(words | {"learning-rate": learning_rate, "seed": number}), "settings": settings}
-        record |= {"corpus": source.name, "trained_on": trained_on}
+        record |= {"corpus": source.name} | seen
         own = folder if len(grid) == 1 else folder / f"{variant.name}-seed{number}"
         members.append(TrainRun(own, record, recipe, variant.rope, variant.start))
 
@@ -98,7 +98,7 @@ def train(
         log(f"{folder} is already trained.")
         return folder
     log(f"Tokenizing {sum(map(len, pieces)):,} characters of {source.name}.")
-    tokenizer = parent.checkpoint.tokenizer if parent else on_rank_zero(partial(train_tokenizer, pieces, VOCABULARY))
+    tokenizer = parent.checkpoint.tokenizer if parent else on_rank_zero(partial(_train_tokenizer, pieces))
     text = _tokenize(tokenizer, pieces)
     if len(text) <= length:
         raise UsageError(f"The training text has {len(text):,} tokens, too few for --length {length}. Add text.")
@@ -147,6 +147,17 @@ def _check_sizes(length: int, steps: int | None, batch: int | None, rate: float 
 def _refuse_given(reason: str, **options: object) -> None:
     if given := [f"--{name.replace('_', '-')}" for name, value in options.items() if value is not None]:
         raise UsageError(f"These options {reason}: {', '.join(given)}.")
+
+
+def _train_tokenizer(pieces: list[str]) -> Tokenizer:
+    """Byte-level BPE with no special tokens, so that any text has an exact encoding."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=VOCABULARY, initial_alphabet=alphabet, show_progress=False)
+    tokenizer.train_from_iterator(pieces, trainer)
+    return tokenizer
 
 
 def _tokenize(tokenizer: Tokenizer, pieces: list[str]) -> NDArray[np.uint16]:
