@@ -128,7 +128,7 @@ def test_pickles_and_a_models_own_code_are_never_run(tmp_path):
 
 def test_a_missing_model_and_a_missing_extra(tmp_path, monkeypatch):
     folder = random_model(tmp_path, "llama")
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *args: open("absent"))  # noqa: PTH123, SIM115
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *args, **_: open("absent"))  # noqa: PTH123, SIM115
     with pytest.raises(UsageError, match="not a local path, and could not be fetched"):
         load_model("owner/absent", CPU, torch.float32)
     monkeypatch.setitem(sys.modules, "transformers", None)

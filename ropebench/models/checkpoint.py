@@ -70,16 +70,26 @@ def is_native(config: dict[str, Any]) -> bool:
     return "ropebench_format" in config and (llama or config.get("model_type") == OWN_MODEL_TYPE)
 
 
-def load(folder: Path) -> Checkpoint:
+def read_rope(folder: Path) -> RopeConfig:
     config = read_json(folder / CONFIG)
     if config["ropebench_format"] != FORMAT:
         raise UsageError(f"{folder} was written by a newer ropebench. Upgrade to open it.")
+    if missing := [field.name for field in fields(Shape) if not isinstance(config.get(field.name), int)]:
+        raise UsageError(f"{folder / CONFIG} is damaged: {missing[0]} must be a whole number.")
     try:
-        shape = Shape(**{field.name: config[field.name] for field in fields(Shape)})
         parameters, claimed = config["rope_parameters"], config["max_position_embeddings"]
         trained = parameters.get("original_max_position_embeddings") or claimed
-        rope = RopeConfig(parameters, shape.head_dim, trained, claimed)
+        rope = RopeConfig(parameters, config["head_dim"], trained, claimed)
         rope.encoding(claimed)
+    except (KeyError, TypeError, AttributeError) as error:
+        raise UsageError(f"{folder / CONFIG} is damaged: {error}") from error
+    return rope
+
+
+def load(folder: Path) -> Checkpoint:
+    config, rope = read_json(folder / CONFIG), read_rope(folder)
+    try:
+        shape = Shape(**{field.name: config[field.name] for field in fields(Shape)})
         own = config.get("position") or asdict(Position()) | asdict(rope.geometry)
         geometry = Geometry(**{field.name: own[field.name] for field in fields(Geometry)})
         network = Transformer(shape, Position(own["name"], own["share"]), geometry)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ropebench.models import configs
+from ropebench.models import configs, sources
 from ropebench.options import format_number, parse_length
 from ropebench.rope.config import METHOD_NAMES, RopeConfig
 from ropebench.rope.decay import critical_dimension
@@ -23,8 +23,14 @@ BASE_KEYS = ("rope_theta", "rotary_emb_base")
 def explain(source: str | Path, length: str | int | None = None) -> list[dict[str, Any]]:
     """One object for each kind of layer, at `length` (by default, the longest that the config claims)."""
     at = None if length is None else parse_length(length, "--length")
-    resolved = configs.resolve(configs.read_config(source), source)
+    resolved = configs.resolve(_read(source), source)
     return [_describe(resolved, layer, at or layer.claimed_length) for layer in resolved.layers]
+
+
+def _read(source: str | Path) -> dict[str, Any]:
+    path = configs.local_path(source)
+    is_json = path and path.is_file() and path.suffix.lower() != configs.GGUF
+    return configs.read_config(path) if path and is_json else sources.locate(source, weights=False).config
 
 
 def _describe(resolved: configs.HFConfig, layer: RopeConfig, length: int) -> dict[str, Any]:
@@ -41,7 +47,7 @@ def _describe(resolved: configs.HFConfig, layer: RopeConfig, length: int) -> dic
         "length": length,
         "claimed_length": layer.claimed_length,
         "factor": layer.factor,
-        "softmax_multiplier": layer.softmax_multiplier if hasattr(resolved.text, "qk_rope_head_dim") else 1.0,
+        "softmax_multiplier": layer.softmax_multiplier,
         "pairs_with_a_full_turn": min(turning, critical_dimension(layer.geometry) // 2),
         "warnings": list(_warnings(resolved, layer, length)),
     }

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from ropebench.errors import UsageError
-from ropebench.files import read_json
-from ropebench.models import checkpoint, configs, hardware, pretrained
+from ropebench.files import digest, read_json
+from ropebench.models import checkpoint, configs, hardware, pretrained, sources
 from ropebench.models.local import LocalBackend
 from ropebench.models.model import Model, fingerprint
 from ropebench.options import parse_length
@@ -17,30 +17,25 @@ from ropebench.results.model_config import ModelConfig
 from ropebench.results.training import TRAINING
 from ropebench.terminal import log
 
+# The files by which a folder shows that it is a model.
+MARKS = (configs.CONFIG, sources.ADAPTER_CONFIG)
 
-def find_models(sources: str | Path | Sequence[str | Path] | None) -> list[str | Path]:
-    """The models that `--model` names. A folder with no config of its own stands for the checkpoints in it."""
+
+def find_models(named: str | Path | Sequence[str | Path] | None) -> list[str | Path]:
+    """The models that `--model` names. A folder that is no model itself stands for the checkpoints in it."""
     found: list[str | Path] = []
-    for source in [sources] if isinstance(sources, str | Path) else sources or [configs.BUNDLED_NAME]:
+    for source in [named] if isinstance(named, str | Path) else named or [configs.BUNDLED_NAME]:
         folder = configs.local_path(source)
-        if folder and folder.is_dir() and not any((folder / name).exists() for name in (configs.CONFIG, TRAINING)):
-            inside = sorted(config.parent for config in folder.glob(f"*/{configs.CONFIG}"))
+        if folder and folder.is_dir() and not any((folder / name).exists() for name in (*MARKS, TRAINING)):
+            inside = sorted({config.parent for name in MARKS for config in folder.glob(f"*/{name}")})
             for unfinished in sorted({record.parent for record in folder.glob(f"*/{TRAINING}")} - set(inside)):
                 log(f"Skipped: {unfinished} did not finish training.")
             found += inside or [source]
         else:
             found.append(source)
-    if len({identify(source)[0] for source in found}) < len(found):
+    if len({sources.locate(source, weights=False).name for source in found}) < len(found):
         raise UsageError("Results name a model after its folder, and two of these share a name. Rename one.")
     return found
-
-
-def identify(source: str | Path) -> tuple[str, dict[str, Any]]:
-    """A model's name in results, and its config. This is quick, and fails for a model that is missing."""
-    folder = configs.local_path(source)
-    if folder and not folder.is_dir():
-        raise UsageError(f"{source} is a file. Give the checkpoint's folder.")
-    return folder.resolve().name if folder else str(source), configs.read_config(source)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,19 +49,25 @@ class ModelOptions:
 
 
 def open_model(source: str | Path | None, options: ModelOptions) -> LocalBackend:
-    """The bundled model, a checkpoint folder, or a model on the Hugging Face Hub."""
+    """The bundled model, a checkpoint on disk, or a model on the Hugging Face Hub."""
     kernel, device, dtype = hardware.pick(options.kernel, options.device, options.dtype)
-    trained = None if options.trained_length is None else parse_length(options.trained_length, "--trained-length")
     source = configs.BUNDLED_NAME if source is None else source
-    folder = configs.local_path(source)
-    name, config = identify(source)
-    if folder and checkpoint.is_native(config):
-        backend = _load_native(folder, name, str(source), config, device, dtype or torch.float32)
+    model = describe_model(source, options.trained_length)  # What is wrong here is found before any long download.
+    found = sources.locate(source, weights=True)
+    if _is_native(found):
+        backend = _load_native(found, model, device, dtype or torch.float32)
     else:
-        backend = pretrained.load(source, name, config, device, dtype)
-    geometry = replace(backend.model.geometry, trained_length=trained or backend.model.geometry.trained_length)
-    model = replace(backend.model, geometry=geometry, training=training_record(source))
-    return replace(backend, model=model, kernel=kernel)
+        backend = pretrained.load(found, model, device, dtype)
+    return replace(backend, kernel=kernel)
+
+
+def describe_model(source: str | Path, trained_length: str | int | None = None) -> Model:
+    """From the config and the tokenizer alone, so the fingerprint is only the config's."""
+    trained = None if trained_length is None else parse_length(trained_length, "--trained-length")
+    found = sources.locate(source, weights=False)
+    model = _describe_native(found) if _is_native(found) else pretrained.describe(found, trained)
+    geometry = replace(model.geometry, trained_length=trained or model.geometry.trained_length)
+    return replace(model, geometry=geometry, training=training_record(source))
 
 
 def training_record(source: str | Path) -> dict[str, Any]:
@@ -75,21 +76,30 @@ def training_record(source: str | Path) -> dict[str, Any]:
     return read_json(folder / TRAINING) if folder and (folder / TRAINING).exists() else {}
 
 
-def _load_native(
-    folder: Path, name: str, source: str, config: dict[str, Any], device: torch.device, dtype: torch.dtype
-) -> LocalBackend:
-    loaded = checkpoint.load(folder)
-    network, positions = loaded.network.requires_grad_(False).to(device), loaded.network.positions
+def _is_native(found: sources.Source) -> bool:
+    return found.format == "safetensors" and not found.commit and checkpoint.is_native(found.config)
+
+
+def _describe_native(found: sources.Source) -> Model:
+    rope, config = checkpoint.read_rope(found.folder), found.config
+    return Model(
+        name=found.name,
+        source=found.location,
+        geometry=rope.geometry,
+        published=rope,
+        tokenizer=checkpoint.load_tokenizer(found.folder),
+        config=ModelConfig(**{key: config[key] for key in pretrained.KEPT_FIELDS}, nested=False, layout="half"),
+        fingerprint=digest(config),
+    )
+
+
+def _load_native(found: sources.Source, model: Model, device: torch.device, dtype: torch.dtype) -> LocalBackend:
+    network = checkpoint.load(found.folder).network.requires_grad_(False).to(device)
     for part in (network.embed_tokens, network.layers, network.norm):  # Learned frequencies must not be rounded.
         part.to(dtype)
-    model = Model(
-        name=name,
-        source=source,
-        geometry=loaded.rope.geometry,
-        published=loaded.rope,
-        tokenizer=loaded.tokenizer,
-        config=ModelConfig(**{key: config[key] for key in pretrained.KEPT_FIELDS}, nested=False, layout="half"),
-        fingerprint=fingerprint([folder / checkpoint.weights_file(config), folder / configs.CONFIG]),
-        positions=None if positions.position.name == "rope" else positions,
+    model = replace(
+        model,
+        fingerprint=fingerprint([found.folder / checkpoint.weights_file(found.config), found.folder / configs.CONFIG]),
+        positions=None if network.positions.position.name == "rope" else network.positions,
     )
     return LocalBackend(model, network, device, dtype)

@@ -31,7 +31,7 @@ Tokens = NDArray[np.int64]
 class Model:
     name: str
     source: str
-    """As the user gave it."""
+    """Opens it from any folder: `bundled`, an absolute path, or a name on the Hub."""
     geometry: Geometry
     published: RopeConfig
     """What the model ships with, and a method replaces."""
@@ -40,6 +40,9 @@ class Model:
     fingerprint: str
     bos: int | None = None
     stop_tokens: tuple[int, ...] = ()
+    chat_template: str | None = None
+    special_tokens: dict[str, str] = field(default_factory=dict)
+    """The text of `bos_token`, `eos_token` and the like, which a chat template may use."""
     training: dict[str, Any] = field(default_factory=dict)
     """What `ropebench train` recorded, if it made the model."""
     positions: "Positions | None" = None
@@ -76,6 +79,14 @@ class Model:
             text += "the controls keep that, and every method replaces it."
         if shipped.layer_type:
             text += f" Methods act on its {shipped.layer_type} layers; the others keep their own table."
+        if self.config.base_model:
+            text += f" It is an adapter, applied to {self.config.base_model}."
+        if self.config.quantization:
+            text += f" Its weights are quantized ({self.config.quantization})."
+        if self.config.attention_reason:
+            text += f" Only tables can be measured on it, through its own attention: it {self.config.attention_reason}."
+        if unused := self.bos is None and self.special_tokens.get("bos_token"):
+            text += f" {unused_bos(unused)}"
         return text
 
     def encode(self, text: str) -> list[int]:
@@ -85,6 +96,10 @@ class Model:
         """The text of `tokens` where they follow others. Alone, some tokenizers drop a first word's space."""
         lead_in = before[-LEAD_IN:]
         return self.tokenizer.decode(lead_in + tokens, False)[len(self.tokenizer.decode(lead_in, False)) :]
+
+
+def unused_bos(token: str) -> str:
+    return f"Its tokenizer declares the BOS {token} but does not add it, so inputs start without one."
 
 
 def fingerprint(files: Iterable[Path]) -> str:

@@ -1,6 +1,11 @@
-"""Loading a checkpoint through Transformers: safetensors only, and never the checkpoint's own code."""
+"""Loading a checkpoint through Transformers: whole or not at all, from no pickle, and never with its own code."""
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -8,13 +13,15 @@ from tokenizers import Tokenizer
 from torch import nn
 
 from ropebench.errors import UsageError, require
+from ropebench.files import digest, evolve, read_json
 from ropebench.kernels.matmul import Linear
-from ropebench.models import configs, memory
+from ropebench.models import configs, gguf_files, memory, sources
 from ropebench.models.local import LocalBackend
 from ropebench.models.model import Model, fingerprint
+from ropebench.models.sources import Source
 from ropebench.results.model_config import ModelConfig
 
-DOWNLOADED = ["*.json", "model*.safetensors", "*.txt", "tokenizer.model"]
+PURPOSE = "Loading this model"
 KEPT_FIELDS = (
     "model_type",
     "hidden_size",
@@ -23,6 +30,12 @@ KEPT_FIELDS = (
     "max_position_embeddings",
     "rope_parameters",
 )
+LENGTH_KEYS = ("max_sequence_length", "seq_length", "max_seq_len", "n_positions", "model_max_length")
+# Stored tensors that text never passes through: other modalities, other heads, speculative layers, and old buffers.
+IDLE_WEIGHTS = re.compile(
+    r"vision|visual|image|audio|speech|talker|projector|multi_modal|(^|\.)(mtp|v_head|value_head|score)[._]"
+    r"|(inv_freq|_cached|masked_bias|causal_mask|\.(attn|attention)\.bias|position_ids|\.(k|v|kv)_scale)$"
+)
 CHECK_TEXT = (
     "The keeper climbed the stairs at dusk, as he had for thirty years, and lit the lamp. From the gallery he counted "
     "four boats coming home, though five had gone out that morning. He wrote the number in his book, trimmed the wick, "
@@ -30,70 +43,222 @@ CHECK_TEXT = (
 )
 
 
-def load(
-    source: str | Path, name: str, raw: dict[str, Any], device: torch.device, dtype: torch.dtype | None
-) -> LocalBackend:
-    resolved = configs.resolve(raw, source)
+def describe(found: Source, trained_length: int | None) -> Model:
+    resolved = configs.resolve(found.config, found.name)
+    text = resolved.text
     if not resolved.known:
-        raise UsageError(f"Transformers does not know the model type of {source}, and a model's own code is never run.")
-    transformers = require("transformers", "Loading this model")
-    from ropebench.models.adapter import CHECKED_TOKENS, Adapter
-
-    folder = configs.local_path(source)
-    if folder is None:
-        with configs.fetching(source) as hub:
-            folder = Path(hub.snapshot_download(str(source), allow_patterns=DOWNLOADED))
-    weights = list(folder.glob("model*.safetensors"))
-    if not weights:
-        raise UsageError(f"{source} has no model.safetensors. Pickled weights are never loaded; convert them first.")
-    try:
-        rooms = memory.spread(str(source), memory.weight_bytes(weights, dtype), device)
-        if rooms:
-            require("accelerate", "Spreading a model over several GPUs")
-        options: dict[str, Any] = {"device_map": "balanced", "max_memory": rooms} if rooms else {}
-        options |= {"dtype": dtype or "auto", "use_safetensors": True, "output_loading_info": True}
-        with configs.quiet(transformers):
-            wrapper = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            tokenizer = Tokenizer.from_str(wrapper.backend_tokenizer.to_str())
-            network, report = transformers.AutoModelForCausalLM.from_pretrained(
-                folder, trust_remote_code=False, **options
-            )
-    except UsageError:
-        raise
-    except Exception as error:  # A damaged file can fail in any of several libraries.
-        raise UsageError(f"Cannot load {source}: {str(error).strip().partition(chr(10))[0]}") from error
-    if report["missing_keys"]:  # Transformers would fill them in at random.
         raise UsageError(
-            f"The weights of {source} lack {min(report['missing_keys'])}. It is not a whole language model."
+            f"Transformers does not know the model type of {found.name}, and a model's own code is never run."
         )
+    if resolved.misplaced:
+        raise UsageError(f"The {resolved.misplaced} of {found.name} has no effect: it belongs inside text_config.")
+    if trained_length is None and (doubt := resolved.trained_length_doubt()):
+        raise UsageError(f"The trained length of {found.name} is in doubt. {doubt} Give it with --trained-length.")
+    wrapper = load_tokenizer(found)
+    tokenizer = Tokenizer.from_str(wrapper.backend_tokenizer.to_str())
     tokenizer.no_truncation()
     tokenizer.no_padding()
     tokenizer.encode_special_tokens = True  # A special token's spelling in a document is only text.
-    with_special, plain = wrapper(CHECK_TEXT).input_ids, tokenizer.encode(CHECK_TEXT, add_special_tokens=False).ids
-    if not plain or max(plain) >= resolved.text.vocab_size:
-        raise UsageError(f"{source} has no tokenizer that fits its weights. Put its tokenizer.json beside them.")
-
-    network = (network if rooms else network.to(device)).eval().requires_grad_(False)
-    for module in network.modules():
-        if type(module) is nn.Linear:
-            module.__class__ = Linear
-    adapter = Adapter(network, resolved, torch.tensor([with_special[:CHECKED_TOKENS]], device=device), str(source))
-    text, stops = resolved.text, network.generation_config.eos_token_id
+    plain = tokenizer.encode(CHECK_TEXT, add_special_tokens=False).ids
+    if len(set(plain)) < 2 or max(plain) >= text.vocab_size:
+        raise UsageError(f"{found.name} has no tokenizer that fits its weights. Put its tokenizer.json beside them.")
+    quantized = found.config.get("quantization_config") or resolved.written.get("quantization_config")
     config = ModelConfig(
-        **{key: getattr(text, key) for key in KEPT_FIELDS},
+        **{key: value for key in KEPT_FIELDS if (value := getattr(text, key, None)) is not None},
         nested=text is not resolved.config,
-        layout=adapter.layout,
+        layout="half",
         original_max_position_embeddings=getattr(text, "original_max_position_embeddings", None),
+        length_keys={key: value for key in LENGTH_KEYS if isinstance(value := resolved.written.get(key), int)},
+        format=found.format,
+        base_model=found.base_model,
+        revision=found.revision,
+        commit=found.commit,
+        quantization=gguf_files.quantization(found.gguf) if found.gguf else _quantization(quantized),
     )
-    model = Model(
-        name=name,
-        source=str(source),
+    template = wrapper.chat_template
+    return Model(
+        name=found.name,
+        source=found.location,
         geometry=resolved.swept.geometry,
         published=resolved.swept,
         tokenizer=tokenizer,
         config=config,
-        fingerprint=fingerprint([*weights, folder / configs.CONFIG]),
-        bos=with_special[0] if with_special[0] != plain[0] else None,
-        stop_tokens=() if stops is None else tuple(stops) if isinstance(stops, list) else (stops,),
+        fingerprint=digest(found.config),
+        bos=added_bos(wrapper),
+        stop_tokens=_stop_tokens(found, resolved, wrapper),
+        chat_template=template.get("default") if isinstance(template, dict) else template,
+        special_tokens={name: token for name, token in wrapper.special_tokens_map.items() if isinstance(token, str)},
     )
+
+
+def load_tokenizer(found: Source) -> Any:
+    transformers = require("transformers", PURPOSE)
+    if (folder := found.tokenizer_folder) is None:
+        raise UsageError(f"{found.name} has no tokenizer. Put its tokenizer.json beside its weights.")
+    with _loading(f"the tokenizer of {found.name}"):
+        config = configs.resolve(found.config, found.name).config
+        options = {"gguf_file": found.gguf.name} if found.gguf else {"config": config}
+        wrapper = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **options)
+    if not hasattr(wrapper, "backend_tokenizer"):
+        raise UsageError(f"{found.name} has a tokenizer of a kind that is not read. Put a tokenizer.json beside it.")
+    return wrapper
+
+
+def added_bos(tokenizer: Any) -> int | None:
+    """The token that a Transformers tokenizer puts before a text, if it puts one."""
+    marked, plain = (tokenizer(CHECK_TEXT, add_special_tokens=special).input_ids for special in (True, False))
+    return marked[0] if marked[:1] != plain[:1] else None
+
+
+def _quantization(stated: Any) -> str | None:
+    return str(stated.get("quant_method", "bitsandbytes")) if stated and isinstance(stated, dict) else None
+
+
+def _stop_tokens(found: Source, resolved: configs.HFConfig, tokenizer: Any) -> tuple[int, ...]:
+    file = found.folder / "generation_config.json"
+    stated = read_json(file).get("eos_token_id") if file.is_file() and not found.gguf else None
+    if stated is None:  # A chat model ends its turn with the tokenizer's EOS, which its config may not list.
+        ends = getattr(resolved.text, "eos_token_id", None), tokenizer.eos_token_id if tokenizer.chat_template else None
+        stated = [token for end in ends if end is not None for token in (end if isinstance(end, list) else [end])]
+    return tuple(dict.fromkeys(stated)) if isinstance(stated, list) else (stated,)
+
+
+def load(found: Source, model: Model, device: torch.device, dtype: torch.dtype | None) -> LocalBackend:
+    from ropebench.models.adapter import CHECKED_TOKENS, Adapter
+
+    resolved = configs.resolve(found.config, found.name)
+    network = _load_weights(found, resolved, model, device, dtype)
+    tokens = ([] if model.bos is None else [model.bos]) + model.encode(CHECK_TEXT)
+    adapter = Adapter(network, resolved, torch.tensor([tokens[:CHECKED_TOKENS]], device=device), found.name)
+    config = evolve(model.config, layout=adapter.layout)
+    model = replace(model, config=config, fingerprint=fingerprint(found.deciding_files()))
     return LocalBackend(model, adapter, device, network.dtype)
+
+
+def _load_weights(
+    found: Source, resolved: configs.HFConfig, model: Model, device: torch.device, dtype: torch.dtype | None
+) -> Any:
+    transformers = require("transformers", PURPOSE)
+    if not found.weights():
+        raise sources.no_safetensors(found.name)
+    if model.config.quantization and not found.gguf:
+        _check_quantization(found.name, model.config.quantization)
+    with _loading(found.name), _without_adapter(found) as folder:
+        if found.gguf:
+            size = gguf_files.parameter_count(found.gguf) * (dtype or torch.float32).itemsize
+            options = {"gguf_file": found.gguf.name, "quantization_config": _dequantizing(transformers)}
+        else:
+            size, options = memory.weight_bytes(found.weights(), dtype), {"use_safetensors": True}
+        if rooms := memory.spread(found.name, size, device):
+            require("accelerate", "Spreading a model over several GPUs")
+            options |= {"device_map": "balanced", "max_memory": rooms}
+        elif model.config.quantization and not found.gguf:  # Quantized weights cannot be moved afterwards.
+            options |= {"device_map": device}
+        network, report = _auto_class(transformers, resolved, found.name).from_pretrained(
+            folder,
+            config=resolved.config,
+            dtype=dtype or "auto",
+            trust_remote_code=False,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # So that the report names them.
+            **options,
+        )
+    _check_whole(found, network, report, resolved.text)
+    if found.adapter:
+        network = _apply_adapter(network, found.adapter, found.name)
+    for module in network.modules():
+        if type(module) is nn.Linear:
+            module.__class__ = Linear
+    return (network if "device_map" in options else network.to(device)).eval().requires_grad_(False)
+
+
+def _dequantizing(transformers: Any) -> Any:
+    """Otherwise newer Transformers would fetch kernels from the Hub, and run them."""
+    return transformers.GgufConfig(dequantize=True) if hasattr(transformers, "GgufConfig") else None
+
+
+@contextmanager
+def _loading(what: str) -> Iterator[None]:
+    try:
+        with configs.quiet(require("transformers", PURPOSE)):
+            yield
+    except UsageError:
+        raise
+    except Exception as error:  # A damaged file can fail in any of several libraries.
+        raise UsageError(f"Cannot load {what}: {configs.one_line(error)}") from error
+
+
+@contextmanager
+def _without_adapter(found: Source) -> Iterator[Path]:
+    """The folder of the weights, less any adapter, which Transformers would load unchecked and even from a pickle."""
+    if not (found.folder / sources.ADAPTER_CONFIG).exists():
+        yield found.folder
+        return
+    with TemporaryDirectory() as links:
+        for path in found.folder.iterdir():
+            if path.name != sources.ADAPTER_CONFIG:
+                Path(links, path.name).symlink_to(path.absolute())
+        yield Path(links)
+
+
+def _auto_class(transformers: Any, resolved: configs.HFConfig, name: str) -> Any:
+    config = resolved.config
+    if config.is_encoder_decoder:
+        raise UsageError(f"{name} is an encoder-decoder, and only causal language models are measured.")
+    causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not causal:
+        return transformers.AutoModelForImageTextToText
+    if not causal:
+        raise UsageError(
+            f"{name} is a {config.model_type}, which Transformers does not run as a causal language model."
+        )
+    return transformers.AutoModelForCausalLM
+
+
+def _check_quantization(name: str, method: str) -> None:
+    """Transformers loads the weights of a method that it does not know as if they were not quantized."""
+    known = require("transformers.quantizers.auto", PURPOSE).AUTO_QUANTIZER_MAPPING
+    if not any(key == method or key.startswith(f"{method}_") for key in known):
+        raise UsageError(
+            f"{name} is quantized with {method}, which Transformers cannot load. Use the original weights, "
+            "or measure it on a server with --url."
+        )
+
+
+def _check_whole(found: Source, network: Any, report: dict[str, Any], text: Any) -> None:
+    """Transformers fills in what is missing at random, and drops what it has no place for."""
+    layers = getattr(text, "num_hidden_layers", 0)
+    extra = range(layers, layers + (getattr(text, "num_nextn_predict_layers", 0) or 0))
+
+    def needed(keys: Any) -> list[str]:
+        speculative = tuple(f"layers.{index}." for index in extra)
+        return sorted(key for key in keys if not IDLE_WEIGHTS.search(key) and not any(s in key for s in speculative))
+
+    if missing := needed(report["missing_keys"]):
+        raise UsageError(f"The weights of {found.name} lack {missing[0]}. It is not a whole language model.")
+    if misshapen := needed(key for key, *_ in report["mismatched_keys"]):
+        raise UsageError(f"The weights of {found.name} do not fit its config: {misshapen[0]} has another shape.")
+    if unused := needed(report["unexpected_keys"]):
+        cause = "Its config describes a smaller or another model."
+        if "scale" in unused[0].rpartition(".")[2]:
+            cause = "It is quantized in a way that its config does not declare to Transformers."
+        raise UsageError(f"{found.name} has weights that would be left unused, such as {unused[0]}. {cause}")
+    held = set(network.state_dict(keep_vars=True).values())  # Tied weights count once.
+    if found.gguf and gguf_files.parameter_count(found.gguf) > sum(x.numel() for x in held):
+        raise UsageError(f"{found.name} has tensors that Transformers would leave unused. Use the original model.")
+
+
+def _apply_adapter(network: Any, folder: Path, name: str) -> Any:
+    peft = require("peft", "Loading an adapter")
+    with _loading(f"the adapter {name}"):
+        settings = peft.PeftConfig.from_pretrained(str(folder))
+        if settings.is_prompt_learning or getattr(settings, "alora_invocation_tokens", None):
+            raise UsageError(f"{name} is an adapter that acts on the prompt, and only those on weights are measured.")
+        settings.inference_mode = True
+        wrapped = peft.PeftModel(network, settings)
+        report = wrapped.load_adapter(str(folder), "default", torch_device="cpu")
+        if unfit := [*report.unexpected_keys, *report.missing_keys]:
+            raise UsageError(f"The adapter {name} does not fit its base model, as at {min(unfit)}.")
+        # Added to 16-bit or quantized weights, a small update would be rounded away.
+        exact = network.dtype == torch.float32 and not getattr(network, "is_quantized", False)
+        return wrapped.merge_and_unload() if exact else wrapped.get_base_model()

@@ -21,3 +21,17 @@ class ModelConfig:
     num_hidden_layers: int = 0
     rope_parameters: dict[str, Any] = field(factory=dict)
     original_max_position_embeddings: int | None = None
+    length_keys: dict[str, int] = field(factory=dict)
+    """The config's other keys that limit the length, at which a server would stop."""
+    format: str = "safetensors"
+    """Or `gguf`, or `peft` for an adapter."""
+    base_model: str | None = None
+    """What an adapter was put on."""
+    revision: str | None = None
+    """On the Hub, as the user named it."""
+    commit: str | None = None
+    quantization: str | None = None
+    attention: str = "ropebench"
+    """Whose attention ran: ours, or that of `transformers`, under which only tables can be measured."""
+    attention_reason: str | None = None
+    """Why ours did not."""

@@ -24,6 +24,7 @@ METHOD_NAMES = {
     "longrope": "longrope",
     "proportional": "p-rope",
 }
+FLOAT32_TABLE_TOLERANCE = 1e-4
 
 
 def yarn_scale(factor: float, weight: float = 1.0) -> float:
@@ -40,6 +41,8 @@ class RopeConfig:
     claimed_length: int
     """max_position_embeddings."""
     layer_type: str | None = None
+    latent: bool = False
+    """Whether the model has DeepSeek's latent attention, which folds part of YaRN into its softmax scale."""
 
     def __post_init__(self) -> None:
         if self.kind not in METHOD_NAMES:
@@ -62,16 +65,26 @@ class RopeConfig:
     @property
     def softmax_multiplier(self) -> float:
         """What DeepSeek's attention multiplies its softmax scale by, apart from the factor on cos and sin."""
-        return yarn_scale(self.factor, self.parameters.get("mscale_all_dim") or 0) ** 2
+        return yarn_scale(self.factor, self.parameters.get("mscale_all_dim") or 0) ** 2 if self.latent else 1.0
+
+    @property
+    def turning(self) -> int:
+        """How many pairs rotate at all. Under `proportional`, the slower ones stand still."""
+        share = self.parameters.get("partial_rotary_factor", 1) if self.kind == "proportional" else 1
+        return int(share * self.rotary_dim // 2)
 
     def encoding(self, length: int) -> Encoding:
+        table = self._table(length)
+        stated = self.parameters.get("long_mscale" if length > self.trained_length else "short_mscale")  # PhiMoE's.
+        return replace(table, attention_factor=stated) if stated and self.kind != "default" else table
+
+    def _table(self, length: int) -> Encoding:
         geometry, get = self.geometry, self.parameters.get
         method: Method = scaling.Linear()  # With a factor of 1 this is no scaling.
         if self.kind == "longrope":
             return table_encoding(self.parameters, "The config", geometry, self.factor, length)
         if self.kind == "proportional":
-            turning = geometry.pairs < int(get("partial_rotary_factor", 1) * self.rotary_dim // 2)
-            return Encoding(tuple(np.where(turning, geometry.frequencies / self.factor, 0)))
+            return Encoding(tuple(np.where(geometry.pairs < self.turning, geometry.frequencies / self.factor, 0)))
         if self.kind == "dynamic":  # Its threshold is max_position_embeddings, whatever else the config says.
             method, geometry = scaling.DynamicNtk(), replace(geometry, trained_length=self.claimed_length)
         elif self.kind == "llama3":
@@ -79,10 +92,17 @@ class RopeConfig:
         elif self.kind == "yarn":
             magnitude = yarn_scale(self.factor)
             if get("mscale") and get("mscale_all_dim"):
-                magnitude = yarn_scale(self.factor, self.parameters["mscale"]) / math.sqrt(self.softmax_multiplier)
+                rotary, whole = (yarn_scale(self.factor, self.parameters[key]) for key in ("mscale", "mscale_all_dim"))
+                magnitude = rotary / whole
             options = get("beta_fast") or 32, get("beta_slow") or 1, get("truncate", True)
             method = scaling.Yarn(*options, get("attention_factor") or magnitude)
         return method.encode(geometry, length, self.factor)
+
+
+def close_frequencies(ours: Encoding, theirs: Encoding) -> bool:
+    """Equal, as far as a table that was worked out in float32 can show."""
+    same_size = len(ours.frequencies) == len(theirs.frequencies)
+    return same_size and bool(np.allclose(ours.frequencies, theirs.frequencies, rtol=FLOAT32_TABLE_TOLERANCE, atol=0))
 
 
 def same_table(ours: Encoding, theirs: Encoding) -> bool:
