@@ -61,14 +61,17 @@ def resources(kernel):
     }
 
 
-def attend(form, head_dim, dtype, method="self-extend", rotary_dim=None, layout="half", padding=None):
+def attend(form, head_dim, dtype, method="self-extend", rotary_dim=None, layout="half", padding=None, extras=""):
     keys = 2048
     q = torch.empty(1, 32, 1 if form == "decode" else keys, head_dim, dtype=dtype)
     k = torch.empty(1, 8, keys, head_dim, dtype=dtype)
     geometry = Geometry(rotary_dim or head_dim, 1e4, 512)
     encoding = alibi(32) if method == "alibi" else parse_method(method).encode(geometry, keys)
-    problem = AttentionInputs(q, k, k, Placement(encoding, keys, CPU, padding), 0.1, layout, "reference")
-    attention_launch.attend(problem, rotate_keys=form != "prefill")
+    v = k[..., : 2 * head_dim // 3].contiguous() if extras == "latent" else k
+    every = {"softcap": 50.0, "sinks": torch.zeros(32), "chunk": 1000}
+    options = {name: value for name, value in every.items() if name in extras}
+    inputs = AttentionInputs(q, k, v, Placement(encoding, keys, CPU, padding), 0.1, layout, "reference", **options)
+    attention_launch.attend(inputs, rotate_keys=form != "prefill")
 
 
 def rotate(head_dim, rotary_dim, dtype, interleaved):
@@ -98,6 +101,12 @@ def jobs(everything):
             (attend, arguments)
             for arguments in variants(form, head_dim)[: None if everything or form == "prefill" else 2]
         )
+    # The heads of Gemma 2, gpt-oss, Llama 4, DeepSeek and MiniCPM3.
+    families = [(256, 256, "softcap"), (64, 64, "sinks"), (128, 128, "chunk"), (192, 64, "latent"), (96, 32, "latent")]
+    families += [(128, 128, "softcap")] if everything else []
+    for form, (head_dim, rotary_dim, extras) in product(("prefill", "decode"), families):
+        for method in ("yarn", "rerope") if everything else ("rerope",):
+            yield attend, (form, head_dim, torch.bfloat16, method, rotary_dim, "half", None, extras)
 
 
 if __name__ == "__main__":

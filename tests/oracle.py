@@ -40,7 +40,7 @@ def rotate(x, positions, speeds, layout="half", magnitude=1.0):
     return out
 
 
-def attention(q, k, v, encoding, layout="half", sliding_window=None, scale=None):
+def attention(q, k, v, encoding, layout="half", sliding_window=None, scale=None, softcap=None, sinks=None, chunk=None):
     keys, group = k.shape[2], q.shape[1] // k.shape[1]
     k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
     j = torch.arange(keys, device=q.device, dtype=torch.float64)
@@ -57,7 +57,14 @@ def attention(q, k, v, encoding, layout="half", sliding_window=None, scale=None)
         scores = torch.where(distance < far.window, scores, far_scores)
     if encoding.logn_length:
         scores = scores * ((p + 1).log() / math.log(encoding.logn_length)).clamp(min=1)[:, None]
+    if softcap:
+        scores = softcap * (scores / softcap).tanh()
     if encoding.slopes:
         scores = scores - j.new_tensor(encoding.slopes)[:, None, None] * distance
     hidden = (distance < 0) | (distance >= (sliding_window or keys))
-    return scores.masked_fill(hidden, -math.inf).softmax(-1) @ v.double()
+    if chunk:
+        hidden = hidden | (p[:, None] // chunk != j // chunk)
+    scores = scores.masked_fill(hidden, -math.inf)
+    if sinks is not None:
+        scores = torch.cat((scores, sinks.double()[:, None, None].expand(*scores.shape[:3], 1)), -1)
+    return scores.softmax(-1)[..., :keys] @ v.double()

@@ -1,4 +1,6 @@
 from dataclasses import replace
+from functools import partial
+from unittest.mock import patch
 
 import oracle
 import pytest
@@ -7,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from oracle import DEVICE, DTYPES, KERNELS, randn, relative_error
 
-from ropebench import Encoding, Geometry, KVCache, Placement, UsageError, alibi, attention, parse_method
+from ropebench import Encoding, Geometry, KVCache, Placement, UsageError, alibi, apply_rope, attention, parse_method
+from ropebench.kernel_bench.measure import _peak_bytes
 from ropebench.kernels import attention_pytorch, dispatch
 from ropebench.kernels.inputs import AttentionInputs
 
@@ -139,6 +142,117 @@ def test_cached_steps_equal_one_pass(kernel, method):
         attention(q, k, v, placement, kernel=kernel, cache=cache)
 
 
+def extras(names, heads):
+    every = {"softcap": 2.0, "sinks": 3 * randn(heads, seed=5) + 2, "chunk": 47, "sliding_window": 40}
+    return {name: every[name] for name in names.split()}
+
+
+@kernels
+@pytest.mark.parametrize(
+    ("names", "method", "head_dim", "v_dim"),
+    [
+        ("softcap", "yarn", 32, 32),
+        ("sinks", "yarn", 32, 32),
+        ("chunk", "yarn", 32, 32),
+        ("", "yarn", 192, 128),
+        ("softcap sinks sliding_window", "rerope", 96, 64),
+        ("softcap sinks chunk", "self-extend", 32, 48),
+        ("softcap sinks chunk", "alibi", 32, 32),
+    ],
+)
+def test_caps_sinks_chunks_and_other_values_with_padding_and_a_cache(kernel, names, method, head_dim, v_dim):
+    (q, k, _), v = inputs(4, 2, 110, 110, head_dim, batch=2), randn(2, 2, 110, v_dim, seed=9)
+    encoding, options, padding = encode(method, 32, 110, 4), extras(names, 4), (0, 11)
+    attend = partial(attention, encoding=Placement(encoding, 110, DEVICE, padding), kernel=kernel, **options)
+    cache, steps = KVCache(110), zip(*(x.split([93, 1, 1, 15], 2) for x in (q, k, v)), strict=True)
+    got = torch.cat([attend(*step, cache=cache) for step in steps], 2)
+    assert got.isfinite().all()
+    for row, pad in enumerate(padding):
+        alone = (x[row : row + 1, :, pad:] for x in (q, k, v))
+        assert_close(got[row : row + 1, :, pad:], oracle.attention(*alone, encoding, **options))
+
+
+@oracle.needs_triton
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("queries", [1, 40])
+def test_a_sink_counts_once_when_the_keys_are_split(monkeypatch, capability, queries):
+    if capability == 90 and DEVICE.type == "cuda" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("Hopper's tiles need its shared memory")
+    monkeypatch.setattr("ropebench.kernels.attention_launch.card", lambda device: (capability, 8))
+    (q, k, _), v = inputs(2, 1, queries, 700, 96, torch.float16), randn(1, 1, 700, 64, dtype=torch.float16)
+    encoding, options = encode("rerope", 32, 700, 2), extras("softcap sinks", 2) | {"chunk": 680}
+    assert_close(
+        attention(q, k, v, encoding, kernel="fused", **options), oracle.attention(q, k, v, encoding, **options)
+    )
+
+
+@given(
+    keys=st.integers(1, 200),
+    share=st.floats(0, 1),
+    pad=st.floats(0, 0.9),
+    method=st.sampled_from(METHODS),
+    names=st.sets(st.sampled_from(["softcap", "sinks", "sliding_window"])),
+    chunk=st.none() | st.integers(1, 200),
+)
+def test_any_options_and_their_gradients_in_small_tiles(keys, share, pad, method, names, chunk):
+    pad, options = int(pad * keys), extras(" ".join(names), 4) | {"chunk": chunk}
+    real = min(max(1, round(share * keys)), keys - pad)
+    q, k, v = (x.double().requires_grad_() for x in inputs(4, 2, max(1, round(share * keys)), keys, 8))
+    leaves = [q, k, v, *([options["sinks"].requires_grad_()] if "sinks" in names else [])]
+    encoding = encode(method, 8, keys, 4)
+    with patch.multiple(attention_pytorch, MIN_BLOCK=16, CPU_BLOCK=16, TILE_BYTES=0, SHARED_BYTES=20_000):
+        got = attention(q, k, v[..., :6], Placement(encoding, keys, DEVICE, (pad,)), **options)[:, :, -real:]
+        truth = oracle.attention(q[:, :, -real:], k[:, :, pad:], v[:, :, pad:, :6], encoding, **options)
+        results = [(out, *torch.autograd.grad(out.square().sum(), leaves)) for out in (got, truth)]
+    torch.testing.assert_close(*results, atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("method", ["yarn", "self-extend"])
+def test_a_truncated_cache_branches_like_a_separate_pass(method):
+    q, k, v = inputs(2, 1, 100, 100, 32)
+    placement, cache = Placement(encode(method, 32, 100, 2), 100, DEVICE), KVCache(100)
+    attention(q, k, v, placement, cache=cache)
+    cache.truncate(80)
+    got = attention(*(x[:, :, :15] for x in (q, k, v)), placement, cache=cache)
+    whole = (torch.cat((x[:, :, :80], x[:, :, :15]), 2) for x in (q, k, v))
+    assert_close(got, oracle.attention(*whole, placement.encoding)[:, :, 80:])
+    with pytest.raises(UsageError, match="holds 95 tokens"):
+        cache.truncate(96)
+
+
+@pytest.mark.parametrize(("names", "method"), [("", "yarn"), ("softcap sinks chunk", "rerope")])
+def test_memory_is_linear_with_gradients(names, method):
+    def peak(length):
+        q, k, v = (x.requires_grad_() for x in inputs(1, 1, length, length, 16))
+        options = {name: length // 2 if name == "chunk" else x for name, x in extras(names, 1).items()}
+        attend = partial(attention, q, k, v[..., :8], encode(method, 16, length, 1), **options)
+        return _peak_bytes(lambda: attend().sum().backward(), DEVICE)
+
+    with patch.multiple(attention_pytorch, CPU_BLOCK=64, GPU_BLOCK=64):
+        assert peak(2048) < 4.5 * peak(512)
+
+
+@kernels
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("offset", [0, 3, 150])
+@pytest.mark.parametrize("queries", [1, 100])
+def test_16_bit_attention_is_as_accurate_as_sdpa_even_with_large_logits(kernel, dtype, offset, queries):
+    """An offset of 150 gives logits past float16's largest number, as in pythia-70m's last layers."""
+    oracle.skip_if_interpreted_bfloat16(kernel, dtype)
+    heads = 24 if queries == 1 else 2  # A few rows' errors would be mostly chance.
+    q, k, v = inputs(heads, heads, 200, 200, 32)
+    q[..., 8:], k[..., 8:] = q[..., 8:] + offset, k[..., 8:] / (1 + offset) ** 0.5 + offset
+    q, k, v, encoding = q.to(dtype), k.to(dtype), v.to(dtype), encode("none", 8, 200, heads)
+    rotated = apply_rope(q, k, torch.arange(200), oracle.frequencies(8), kernel="reference")
+    visible = torch.ones(200, 200, dtype=torch.bool, device=DEVICE).tril()[-queries:]
+    sdpa = torch.nn.functional.scaled_dot_product_attention(rotated[0][:, :, -queries:], rotated[1], v, visible)
+    truth = oracle.attention(q[:, :, -queries:], k, v, encoding)
+    got = attention(q[:, :, -queries:], k, v, encoding, kernel=kernel)
+    # At such logits float32's own rounding shows, and the interpreter, with no fused multiply-add, rounds once more.
+    slack = 1.5 if kernel == "fused" and DEVICE.type == "cpu" and offset == 150 else 1.15
+    assert relative_error(got, truth) < slack * relative_error(sdpa, truth)
+
+
 @kernels
 def test_alibi_skips_keys_but_never_one_that_matters(kernel):
     q, k, v = inputs(1, 1, 40, 900, 32)
@@ -212,15 +326,25 @@ def test_the_kernels_that_ran_are_recorded():
         assert used == expected
 
 
+def test_a_softmax_multiplier_scales_every_dimension():
+    (q, k, v), plain = inputs(2, 1, 20, 20, 32), encode("yarn", 8, 20, 2)
+    scaled = replace(plain, softmax_multiplier=1.5)
+    assert_close(attention(q, k, v, scaled, scale=0.2), oracle.attention(q, k, v, plain, scale=0.3))
+    assert "softmax_multiplier" not in plain.as_dict() and Encoding.from_dict(scaled.as_dict()) == scaled
+
+
 def test_bad_arguments():
     q, k, v = inputs(4, 2, 8, 8, 32)
     plain = encode("none", 32, 8, 4)
     for arguments, message in [
         ((q[:, :3], k, v, plain), "must divide"),
         ((q, k[:, :, :4], v[:, :, :4], plain), "too few for 8 queries"),
-        ((q, k, v[..., :16], plain), "v must have"),
+        ((q, k, v[:, :1], plain), "must have the dtype"),
         ((q, k, v, encode("none", 64, 8, 4)), "rotates 32 pairs"),
         ((q, k, v, replace(plain, slopes=(1.0,))), "one positive slope"),
     ]:
         with pytest.raises(UsageError, match=message):
             attention(*arguments)
+    for name, value in [("softcap", 0), ("softcap", float("nan")), ("chunk", 0), ("sinks", randn(2))]:
+        with pytest.raises(UsageError, match=f"{name} must"):
+            attention(q, k, v, plain, **{name: value})

@@ -1,6 +1,7 @@
 """Every shipped tile size compiles under the installed Triton, and fits the cards that use it."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -24,5 +25,7 @@ def test_kernels_compile_fit_and_do_not_spill(capability):
     prefill = [kernel for kernel in narrow if kernel["case"].startswith("prefill") and "attention" in kernel["kernel"]]
     for kernel in prefill:
         # Hopper's wgmma needs 64 rows. With two windows at head size 256 that many can spill, so those tiles have 32.
-        small_tiles = kernel["case"].startswith("prefill 256") and not kernel["case"].endswith(("yarn", "alibi"))
+        small_tiles = kernel["case"].startswith(("prefill 256", "prefill 192")) and not re.search(
+            "yarn(?! 64)|alibi", kernel["case"]
+        )
         assert kernel["wgmma"] == (capability == 90 and not small_tiles), kernel["case"]

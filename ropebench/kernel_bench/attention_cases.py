@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -95,9 +96,8 @@ def _dense(shape: Shape, inputs: AttentionInputs) -> Run:
         return (q * inputs.scale) @ k.repeat_interleave(group, 1).mT
 
     def run() -> Tensor:
-        logits = scores(*inputs.near())
-        if is_far is not None:
-            logits = torch.where(is_far, scores(*inputs.far()), logits)
+        near, *far = starmap(scores, inputs.bands())
+        logits = near if is_far is None else torch.where(is_far, far[0], near)
         return logits.masked_fill_(future, -torch.inf).softmax(-1) @ inputs.v.repeat_interleave(group, 1)
 
     return run
@@ -132,8 +132,9 @@ def two_window(shape: Shape) -> Case:
         attend_near, attend_far, request = _flex(shape, farthest=window), _flex(shape, window), AuxRequest(lse=True)
 
         def run() -> Tensor:
-            near, near_extra = attend_near(*inputs.near(), inputs.v, return_aux=request)
-            far, far_extra = attend_far(*inputs.far(), inputs.v, return_aux=request)
+            near_operands, far_operands = inputs.bands()
+            near, near_extra = attend_near(*near_operands, inputs.v, return_aux=request)
+            far, far_extra = attend_far(*far_operands, inputs.v, return_aux=request)
             return near.lerp(far, (far_extra.lse - near_extra.lse).sigmoid()[..., None].to(near.dtype))
 
         return run

@@ -1,5 +1,6 @@
 """The attention function that every model calls, and its choice of backend."""
 
+import math
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,7 +22,7 @@ from ropebench.rope.encoding import Encoding
 AUTOTUNE_REPEATS = 5
 CHECKED_KEYS = 300
 # Below these many keys, SDPA wins on a CPU even where blocks have faster matmuls.
-MIN_BLOCKED_KEYS = {torch.bfloat16: 1024, torch.float32: 1536}
+MIN_BLOCKED_KEYS = 1536
 
 
 def attention(
@@ -35,17 +36,26 @@ def attention(
     scale: float | None = None,
     sliding_window: int | None = None,
     cache: KVCache | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    chunk: int | None = None,
 ) -> Tensor:
-    """Causal attention over unrotated q and k, in memory linear in the length. The result has q's shape.
+    """Causal attention over unrotated q and k, in memory linear in the length.
 
     q is (batch, heads, queries, head_dim), and k and v are (batch, key heads, keys, head_dim). With fewer queries
     than keys, the queries are the last tokens. With a cache, k and v hold only the new tokens. Pass a `Placement`
-    for the encoding to share its tables among calls, or to mark left padding.
+    for the encoding to share its tables among calls, or to mark left padding. The result has q's shape, but v's
+    head_dim, which may differ.
+
+    `softcap` turns each logit x into softcap * tanh(x / softcap). `sinks` has one logit for each query head, which
+    joins the softmax and has no value. With `chunk`, a query sees only the keys of its own chunk of that many
+    tokens, counted from its row's first real token.
     """
     past = cache.length if cache else 0
     keys = past + k.shape[-2]
     placement = encoding if isinstance(encoding, Placement) else Placement(encoding, keys, q.device)
-    _check(q, k, v, placement, keys, sliding_window)
+    _check(q, k, v, placement, keys)
+    _check_options(q, sliding_window, chunk, softcap, sinks)
     is_interleaved(layout)
     keys_rotated = cache is not None and placement.encoding.far is None
     if keys_rotated:
@@ -57,21 +67,21 @@ def attention(
     if placement.logit_scale is not None:
         rotated = torch.arange(q.shape[-1], device=q.device) < 2 * len(placement.encoding.frequencies)
         q = (q * torch.where(rotated, placement.logit_scale.float(), 1)).to(q.dtype)
-    window = sliding_window if sliding_window and sliding_window < keys else None
-    scale = q.shape[-1] ** -0.5 if scale is None else scale
-    inputs = AttentionInputs(q, k, v, placement, scale, layout, kernel, window, keys_rotated)
+    window, chunk = (size if size and size < keys else None for size in (sliding_window, chunk))
+    scale = (q.shape[-1] ** -0.5 if scale is None else scale) * placement.encoding.softmax_multiplier
+    inputs = AttentionInputs(q, k, v, placement, scale, layout, kernel, window, keys_rotated, softcap, sinks, chunk)
     dispatch.show(inputs)
     backend = choose(inputs)
     dispatch.record(f"attention:{backend}")
     return BACKENDS[backend](inputs)
 
 
-def _check(q: Tensor, k: Tensor, v: Tensor, placement: Placement, keys: int, sliding_window: int | None) -> None:
+def _check(q: Tensor, k: Tensor, v: Tensor, placement: Placement, keys: int) -> None:
     check_alike(q, k)
     batch, heads, queries, head_dim = q.shape
     encoding = placement.encoding
-    if (v.shape, v.dtype, v.device) != (k.shape, k.dtype, k.device):
-        raise UsageError(f"v must have k's shape, dtype and device; they are {tuple(v.shape)} and {tuple(k.shape)}.")
+    if (v.shape[:-1], v.dtype, v.device) != (k.shape[:-1], k.dtype, k.device) or not v.shape[-1]:
+        raise UsageError(f"v {tuple(v.shape)} must have the dtype, device and first three sizes of k {tuple(k.shape)}.")
     if 0 in (*q.shape, *k.shape) or heads % k.shape[1]:
         raise UsageError(f"q {tuple(q.shape)} and k {tuple(k.shape)} must not be empty, and k's heads must divide q's.")
     if not queries <= keys <= placement.length:
@@ -82,8 +92,18 @@ def _check(q: Tensor, k: Tensor, v: Tensor, placement: Placement, keys: int, sli
         raise UsageError(f"The encoding needs one positive slope for each of {heads} heads.")
     if placement.device.type != q.device.type or (placement.padding and len(placement.padding) != batch):
         raise UsageError(f"The placement must be on {q.device}, with any padding given for each of {batch} rows.")
-    if sliding_window is not None and sliding_window < 1:
-        raise UsageError(f"A sliding window must hold 1 token or more, not {sliding_window}.")
+
+
+def _check_options(
+    q: Tensor, window: int | None, chunk: int | None, softcap: float | None, sinks: Tensor | None
+) -> None:
+    for name, size in (("sliding window", window), ("chunk", chunk)):
+        if size is not None and size < 1:
+            raise UsageError(f"A {name} must hold 1 token or more, not {size}.")
+    if softcap is not None and not 0 < softcap < math.inf:
+        raise UsageError(f"softcap must be a finite number above 0, not {softcap}.")
+    if sinks is not None and (sinks.shape, sinks.device) != (q.shape[1:2], q.device):
+        raise UsageError(f"sinks must be on {q.device}, with one logit for each of {q.shape[1]} query heads.")
 
 
 def _triton(inputs: AttentionInputs) -> Tensor:
@@ -125,8 +145,8 @@ def choose(inputs: AttentionInputs) -> str:
 def _pytorch_backend(inputs: AttentionInputs) -> str:
     q, keys = inputs.q, inputs.k.shape[2]
     suits_sdpa = inputs.is_plain and q.shape[2] in (1, keys) and not (q.is_cuda and q.dtype == torch.float64)
-    fast_blocks = q.is_cpu and q.shape[2] > 1 and has_fast_matmul(q.dtype)
-    prefers_blocks = fast_blocks and (inputs.needs_grad or keys >= MIN_BLOCKED_KEYS[q.dtype])
+    fast_blocks = q.is_cpu and q.shape[2] > 1 and has_fast_matmul(torch.float32) and q.dtype != torch.float64
+    prefers_blocks = fast_blocks and (inputs.needs_grad or keys >= MIN_BLOCKED_KEYS)
     return "sdpa" if suits_sdpa and not prefers_blocks else "blocked"
 
 
@@ -137,13 +157,16 @@ def _autotune_key(inputs: AttentionInputs) -> tuple[object, ...]:
     encoding = inputs.placement.encoding
     variant = inputs.is_plain, encoding.far is None, encoding.slopes is None, len(encoding.frequencies), inputs.layout
     shape = heads, key_heads, head_dim, queries == keys, *sizes
-    return inputs.q.device, inputs.q.dtype, inputs.keys_rotated, *shape, *variant
+    extras = inputs.v.shape[3], inputs.softcap is None, inputs.sinks is None, inputs.chunk is None
+    return inputs.q.device, inputs.q.dtype, inputs.keys_rotated, *shape, *variant, *extras
 
 
 def _autotune(inputs: AttentionInputs) -> str:
     """Time the backends that can take these inputs on the GPU, and name the fastest."""
+    from ropebench.kernels.attention_launch import unsupported_reason
+
     fallback = _pytorch_backend(inputs)
-    if not _triton_agrees(inputs):
+    if unsupported_reason(inputs) or not _triton_agrees(inputs):
         return fallback
     if fallback == "blocked":
         return "triton"
@@ -166,7 +189,8 @@ def _triton_agrees(inputs: AttentionInputs) -> bool:
     encoding = inputs.placement.encoding
     if encoding.far:
         encoding = replace(encoding, far=replace(encoding.far, window=CHECKED_KEYS // 3))
-    small = replace(inputs, q=q, k=k, v=k.flip(2), placement=Placement(encoding, CHECKED_KEYS, q.device))
+    v, chunk = probe(key_heads, CHECKED_KEYS, inputs.v.shape[3]).flip(2), inputs.chunk and 2 * CHECKED_KEYS // 3
+    small = replace(inputs, q=q, k=k, v=v, chunk=chunk, placement=Placement(encoding, CHECKED_KEYS, q.device))
     backends = {"fused": _triton, "reference": attention_pytorch.blocked}
     return dispatch.agrees("attention", lambda kernel: backends[kernel](replace(small, kernel=kernel)))
 

@@ -1,6 +1,5 @@
 """Launching the Triton attention kernel, and the block sizes that it ships with."""
 
-from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -87,71 +86,82 @@ def _describable(x: Tensor) -> bool:
     return x.data_ptr() % 16 == 0 and all(step and step % 8 == 0 for step in x.stride()[:3])
 
 
+def unsupported_reason(inputs: AttentionInputs) -> str | None:
+    head_dim = max(inputs.q.shape[3], inputs.v.shape[3])
+    return f"it takes heads of up to {MAX_HEAD_DIM}, not {head_dim}" if head_dim > MAX_HEAD_DIM else None
+
+
 def attend(inputs: AttentionInputs, rotate_keys: bool | None = None) -> Tensor:
     """Run the kernel. Q is always rotated on chip; `rotate_keys` says whether K is too, or once beforehand.
 
     By default K is rotated on chip only in decoding, where each key is read once: prefill would repeat the work
     for every block of queries.
     """
-    batch, heads, queries, head_dim = inputs.q.shape
-    if head_dim > MAX_HEAD_DIM:
-        raise UsageError(f"The fused kernel takes heads of up to {MAX_HEAD_DIM}, not {head_dim}. Use --kernel auto.")
+    if reason := unsupported_reason(inputs):
+        raise UsageError(f"--kernel fused cannot run: {reason}. Use --kernel auto.")
     q, k, v = map(_readable, (inputs.q, inputs.k, inputs.v))
-    if k is not inputs.k:  # With nothing to rotate, near_keys() returns inputs.k itself.
-        inputs = replace(inputs, k=k)
-    placement, keys, group = inputs.placement, inputs.k.shape[2], heads // inputs.k.shape[1]
-    encoding, pairs = placement.encoding, len(placement.encoding.frequencies)
-    packed = 1 if encoding.slopes else group  # Under ALiBi each head has its own reach.
+    (batch, heads, queries, head_dim), (_, key_heads, keys, v_dim) = q.shape, v.shape
+    placement, encoding, group = inputs.placement, inputs.placement.encoding, heads // key_heads
+    pairs, packed = len(encoding.frequencies), 1 if encoding.slopes else group  # ALiBi gives each head its own reach.
     decoding = queries * packed <= DECODE_ROWS
     rotate_keys = (decoding if rotate_keys is None else rotate_keys) and not inputs.keys_rotated
+    # One launch takes up to two bands that distance alone decides. Otherwise each band gets its own.
+    bands = [(placement.near, placement.near), *placement.far_bands]
+    launches = [bands] if inputs.is_banded_by_distance else [[band] for band in bands]
+    edges = None if inputs.is_banded_by_distance else inputs.edges().to(q.device, torch.int32).expand(batch, -1, -1)
+
     capability, sms = card(q.device)
-    block_dim = max(32, power_of_two(head_dim))
-    reloads = inputs.layout == "half" and 0 < pairs < block_dim // 2
-    prefill = "reloading" if reloads else "two-window" if encoding.far else "plain"
+    block_d, block_v = (max(32, power_of_two(size)) for size in (head_dim, v_dim))
+    reloads = inputs.layout == "half" and 0 < pairs < block_d // 2
+    prefill = "reloading" if reloads else "two-window" if len(launches[0]) > 1 else "plain"
     rotating = "rotating, reloading" if reloads else "rotating"
     form = "decode" if decoding else rotating if rotate_keys else prefill
-    tile = pick(form, block_dim, q.element_size(), capability)
+    tile = pick(form, max(block_d, block_v), q.element_size(), capability)
 
     programs = batch * heads // packed * -(-queries * packed // tile.block_m)
-    wanted = min(PROGRAMS_PER_SM * sms // programs, keys // MIN_KEYS_PER_SPLIT, MAX_SPLITS)
+    wanted = min(PROGRAMS_PER_SM * sms // programs, keys // MIN_KEYS_PER_SPLIT, MAX_SPLITS // len(launches))
     keys_per_split = -(-keys // (max(1, wanted) * tile.block_n)) * tile.block_n
     splits = -(-keys // keys_per_split)
-    if splits == 1:
-        out = parts = torch.empty_like(q)
-        lse = None
-    else:
-        out = q.new_empty(q.shape)
-        parts = q.new_empty(batch, heads, queries, splits, head_dim, dtype=torch.float32)
+    shares = splits * len(launches)
+    out = torch.empty_like(q) if shares == 1 and v_dim == head_dim else q.new_empty(batch, heads, queries, v_dim)
+    targets: list[tuple[Tensor, Tensor | None]] = [(out, None)]
+    if shares > 1:
+        parts = q.new_empty(batch, heads, queries, shares, v_dim, dtype=torch.float32)
         lse = parts.new_empty(parts.shape[:-1])
+        targets = list(zip(parts.split(splits, 3), lse.split(splits, 3), strict=True))
 
     # Half-precision tables are as exact as the rotated values that they go into, at half the traffic.
     table_dtype = torch.float32 if q.element_size() == 4 else torch.float16
-    near_table = placement.near.cos_sin(table_dtype)
-    near_k = k if rotate_keys else inputs.near_keys()
-    far_k = far_query_table = far_key_table = None
-    if encoding.far:
-        far_queries, far_keys = placement.far
-        far_k = k if rotate_keys else inputs.rotated(k, far_keys)
-        far_query_table = far_queries.cos_sin(table_dtype)
-        far_key_table = far_keys.cos_sin(table_dtype) if rotate_keys else far_query_table
-    sources: list[Any] = [near_k, far_k, v]
-    strides: list[Any] = [near_k.stride()[:3], v.stride()[:3]]
-    if tile.descriptors and not (rotate_keys and reloads) and _describable(near_k) and _describable(v):
-        box = [1, 1, tile.block_n, block_dim]
-        sources, strides = [x if x is None else TensorDescriptor.from_tensor(x, box) for x in sources], [None, None]
-
-    tables = near_table, far_query_table, far_key_table
     first_real = placement.first_real if placement.padding else None
     alibi = (placement.slopes, inputs.alibi_reach()) if encoding.slopes else (None, None)
-    strides = [q.stride()[:3], *strides, parts.stride()[:3], placement.length * pairs if placement.padding else 0]
+    sinks = None if inputs.sinks is None else inputs.sinks.float().contiguous()
     windows = encoding.far.window if encoding.far else keys, inputs.sliding_window or keys
-    scalars = batch, heads, queries, keys, *windows, splits, keys_per_split, inputs.scale
-    variant = group, packed, head_dim, pairs, inputs.layout == "interleaved", rotate_keys
-    arguments = q, *sources, parts, lse, *tables, first_real, *alibi, *strides, *scalars, *variant
+    softcap = inputs.softcap and float(inputs.softcap)
+    scalars = batch, heads, queries, keys, *windows, splits, keys_per_split, inputs.scale, softcap
+    variant = group, packed, head_dim, v_dim, pairs, inputs.layout == "interleaved", rotate_keys
+    blocks = tile.block_m, tile.block_n, block_d, block_v
     options = {"num_warps": tile.warps, "num_stages": tile.stages, "maxnreg": tile.registers, "enable_fp_fusion": True}
+
+    def describe(x: Tensor, block: int) -> TensorDescriptor:
+        return TensorDescriptor.from_tensor(x, [1, 1, tile.block_n, block])
+
     with torch.cuda.device_of(q):
-        attention_kernel[(programs * splits,)](*arguments, tile.block_m, tile.block_n, block_dim, **options)
-        if splits > 1:
-            grid = (batch * heads * queries,)
-            merge_kernel[grid](parts, lse, out, splits, head_dim, power_of_two(splits), block_dim)
+        for index, (launch, target) in enumerate(zip(launches, targets, strict=True)):
+            ks = [k if rotate_keys or inputs.keys_rotated else inputs.rotated(k, angles) for _, angles in launch]
+            sources: list[Any] = [*ks, v]
+            strides: list[Any] = [ks[0].stride()[:3], v.stride()[:3]]
+            if tile.descriptors and not (rotate_keys and reloads) and _describable(ks[0]) and _describable(v):
+                sources, strides = [*(describe(x, block_d) for x in ks), describe(v, block_v)], [None, None]
+            tables: list[Any] = [
+                x.cos_sin(table_dtype) for band in launch for x in (band if rotate_keys else (band[0], band[0]))
+            ]
+            if len(launch) == 1:  # There is no far band.
+                sources, tables = [sources[0], None, sources[1]], [*tables, None, None]
+            own = (sinks if index == 0 else None), None if edges is None else edges[:, index : index + 2].contiguous()
+            table_stride = placement.length * pairs if placement.padding else 0
+            layout = q.stride()[:3], *strides, target[0].stride()[:3], table_stride
+            arguments = q, *sources, *target, *tables, first_real, *alibi, *own, *layout, *scalars, *variant, *blocks
+            attention_kernel[(programs * splits,)](*arguments, **options)
+        if shares > 1:
+            merge_kernel[(batch * heads * queries,)](parts, lse, out, shares, v_dim, power_of_two(shares), block_v)
     return out

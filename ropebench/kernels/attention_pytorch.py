@@ -1,13 +1,14 @@
 """Attention in PyTorch: SDPA where it applies, and tiles of logits for everything else, in linear memory.
 
 Each query sees a range of keys, which a position map cuts into bands, each with its own rotation of q and k.
-`_Tiles.logits` is the one place that computes masked logits. The backward pass recomputes them.
+`_Tiles` computes masked logits for the forward pass, for the backward pass, which recomputes them, and for plots.
 """
 
-from collections.abc import Iterator
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from itertools import pairwise, starmap
+from itertools import pairwise, product, starmap
 from typing import Any
 
 import numpy as np
@@ -18,14 +19,14 @@ from torch import Tensor
 
 from ropebench.kernels import compat
 from ropebench.kernels.inputs import AttentionInputs
-from ropebench.kernels.matmul import linear
+from ropebench.kernels.matmul import has_fast_matmul, linear
 
 # Queries in a tile. With gradients, short inputs take as few as MIN_BLOCK, to waste less above the diagonal.
 MIN_BLOCK, CPU_BLOCK, GPU_BLOCK = 64, 256, 2048
 # Heads share a tile up to the first size. Past the second, a tile leaves a CPU's cache and gets fresh pages.
 SHARED_BYTES, TILE_BYTES, GPU_BYTES = 1 << 20, 1 << 24, 1 << 28
 SAMPLED_LOGITS = 1 << 22
-Edge = NDArray[np.int64]
+Edges = NDArray[np.int64]
 
 
 def sdpa(inputs: AttentionInputs) -> Tensor:
@@ -46,7 +47,7 @@ def blocked(inputs: AttentionInputs) -> Tensor:
     """Any inputs, with or without gradients."""
     tiles = _tiles(inputs)
     out = OPERATOR(*vars(tiles).values()) if inputs.needs_grad else tiles.forward()
-    return out.unflatten(0, inputs.q.shape[:2])
+    return out.unflatten(0, inputs.q.shape[:2]).to(inputs.q.dtype)
 
 
 def sampled_logits(inputs: AttentionInputs, positions: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
@@ -55,10 +56,9 @@ def sampled_logits(inputs: AttentionInputs, positions: Tensor) -> Iterator[tuple
     A key that a query cannot see has the logit minus infinity. The batch is one row, with no padding.
     """
     whole, (_, heads, queries, _), keys = _tiles(inputs), inputs.q.shape, inputs.k.shape[2]
-    k = [x.float() for x in whole.k]
     for some in positions.cpu().split(max(1, SAMPLED_LOGITS // (heads * keys))):
         rows = some - keys + queries
-        tiles = replace(whole, q=[x[:, rows].float() for x in whole.q], k=k, edges=whole.edges[..., rows])
+        tiles = replace(whole, q=[x[:, rows] for x in whole.q], edges=whole.edges[..., rows])
         logits = tiles.logits(slice(0, heads), slice(None), slice(0, keys))
         yield logits, (some[:, None] - torch.arange(keys)).to(logits.device)
 
@@ -67,121 +67,165 @@ def _tiles(inputs: AttentionInputs) -> "_Tiles":
     def flat(x: Tensor) -> Tensor:
         return (x if x[0, 0].is_contiguous() else x.contiguous()).flatten(0, 1)
 
-    operands, keys = inputs.bands(), inputs.k.shape[2]
-    q, k = [(q * inputs.scale).flatten(0, 1) for q, _ in operands], [flat(k) for _, k in operands]
+    # Logits are formed in float32, as inside SDPA: in bfloat16, one of 300 could be off by 1.
+    wide = torch.promote_types(inputs.q.dtype, torch.float32)
+    operands, keys = replace(inputs, q=inputs.q.to(wide), k=inputs.k.to(wide)).bands(), inputs.k.shape[2]
+    scale = inputs.scale / (inputs.softcap or 1)
+    q, k = [(q * scale).flatten(0, 1) for q, _ in operands], [flat(k) for _, k in operands]
+    v = inputs.v if inputs.v.is_cpu and has_fast_matmul(inputs.v.dtype) and not inputs.needs_grad else inputs.v.to(wide)
     slopes, reach = None, torch.full((len(q[0]),), keys)
     if inputs.placement.encoding.slopes:
         slopes, reach = inputs.placement.slopes.repeat(len(inputs.q)), inputs.alibi_reach().flatten()
     cpu_block = min(CPU_BLOCK, max(MIN_BLOCK, keys // 16)) if inputs.needs_grad else CPU_BLOCK
-    return _Tiles(q, k, flat(inputs.v), inputs.edges(), slopes, reach, cpu_block if inputs.q.is_cpu else GPU_BLOCK)
+    sinks = None if inputs.sinks is None else inputs.sinks.to(wide).repeat(len(inputs.q))[:, None, None]
+    block = cpu_block if inputs.q.is_cpu else GPU_BLOCK
+    return _Tiles(q, k, flat(v), sinks, inputs.edges(), slopes, reach, inputs.softcap, block)
 
 
 @dataclass
 class _Tiles:
-    """Tensors are (batch * heads, tokens, head_dim). `q`, which is scaled, and `k` have one for each band."""
+    """Tensors are (batch * heads, tokens, head_dim). `q` and `k` have one for each band.
+
+    `q` is already multiplied by the scale, and divided by any softcap.
+    """
 
     q: list[Tensor]
     k: list[Tensor]
     v: Tensor
+    sinks: Tensor | None
     edges: Tensor
     slopes: Tensor | None
     reach: Tensor
+    softcap: float | None
     block: int
 
     def __iter__(self) -> Iterator[tuple[slice, slice, slice]]:
         """Each tile's heads, its queries, and the keys that they see. Queries in the padding are left out."""
         (heads, queries, _), (key_heads, keys, _) = self.q[0].shape, self.v.shape
         block, group, alike = min(self.block, queries), heads // key_heads, heads // len(self.edges)
-        fitting = (SHARED_BYTES if self.v.is_cpu else GPU_BYTES) // (block * keys * self.v.element_size())
+        fitting = (SHARED_BYTES if self.v.is_cpu else GPU_BYTES) // (block * keys * self.q[0].element_size())
         together, past, reach = fitting // group * group or 1, keys - queries, self.reach.tolist()
         for row, first_keys in enumerate(self.edges[:, -1].tolist()):
-            first_query = max(0, first_keys[0] - past)
-            for head in range(row * alike, (row + 1) * alike, together):
+            blocks, stop = [], queries
+            while stop > (first_query := max(0, first_keys[0] - past)):
+                # A block also ends where a chunk does, so that its queries see nearly the same keys.
+                start = max(first_query, stop - block, bisect_right(first_keys, first_keys[stop - 1] - block))
+                blocks.append(slice(start, stop))
+                stop = start
+            for head, rows in product(range(row * alike, (row + 1) * alike, together), blocks):
                 some = slice(head, min((row + 1) * alike, head + together))
-                for stop in range(queries, first_query, -block):
-                    start = max(first_query, stop - block)
-                    low = max(first_keys[start], past + start - max(reach[some]) + 1)
-                    yield some, slice(start, stop), slice(low, past + stop)
+                low = max(first_keys[rows.start], past + rows.start - max(reach[some]) + 1)
+                yield some, rows, slice(low, past + rows.stop)
 
     def shared(self, heads: slice) -> slice:
         """The key heads of these query heads."""
         group = self.reach.shape[0] // self.v.shape[0]
         return slice(heads.start // group, (heads.stop - 1) // group + 1)
 
-    def bands(self, heads: slice, rows: slice, keys: slice) -> tuple[Edge, Edge, list[tuple[int, int, Tensor | None]]]:
-        """Where each query's keys start and stop in a tile, and the tile's bands, nearest first.
+    def edges_in(self, heads: slice, rows: slice, keys: slice) -> Edges:
+        """(bands + 1, rows), as columns of the tile."""
+        return self.edges.numpy()[heads.start * self.edges.shape[0] // self.reach.shape[0], :, rows] - keys.start
 
-        Each band comes with its first column, and a mask from there on. The last takes all that the others leave.
-        """
-        edges = self.edges.numpy()[heads.start * self.edges.shape[0] // self.reach.shape[0], :, rows] - keys.start
-        width, found = keys.stop - keys.start, []
-        last = next((band for band, edge in enumerate(edges[1:]) if edge[-1] <= 0), len(self.q) - 1)
-        for band, edge in enumerate(edges[1 : last + 1]):
+    def bands(self, edges: Edges, width: int) -> Iterator[tuple[int, int, Tensor | None]]:
+        """A tile's bands, nearest first, each with its first column and a mask from there. The last takes the rest."""
+        for band, edge in enumerate(edges[1:]):
+            if edge[-1] <= 0 or band == len(self.q) - 1:
+                yield band, 0, None
+                return
             if (first := max(0, edge[0])) < width:
-                found.append((band, first, _mask((edge - first).tobytes(), width - first, self.v.device)))
-        return edges[-1], edges[0], [*found, (last, 0, None)]
+                yield band, first, _mask((edge - first).tobytes(), width - first, self.v.device)
+
+    def scores(self, heads: slice, rows: slice, keys: slice, edges: Edges) -> Tensor:
+        """(heads, rows, keys): q times k as each band rotates them, under any cap."""
+        for band, first, mask in reversed(list(self.bands(edges, keys.stop - keys.start))):
+            part = _matmul(self.q[band][heads, rows], self.k[band][self.shared(heads), keys.start + first : keys.stop])
+            if mask is None:
+                scores = part
+            else:
+                torch.where(mask, part, scores[..., first:], out=scores[..., first:])
+        return scores.tanh_().mul_(self.softcap) if self.softcap else scores
+
+    def mask_(self, scores: Tensor, heads: slice, edges: Edges) -> Tensor:
+        """Add ALiBi's penalty, and minus infinity for each key that its query cannot see."""
+        starts, stops, width, bias = edges[-1], edges[0], scores.shape[2], partial(_bias, scores.dtype, scores.device)
+        if self.slopes is not None:
+            tokens = torch.arange(1.0, width + 1, device=scores.device)
+            scores.addcmul_(self.slopes[heads, None, None], tokens - tokens.new_tensor(stops[:, None]))
+        if (first := max(0, stops[0])) < width:
+            scores[..., first:].add_(bias((stops - first).tobytes(), width - first, hide_after=True))
+        if (expired := min(width, starts[-1])) > 0:
+            scores[..., :expired].add_(bias(starts.tobytes(), expired, hide_after=False))
+        return scores
 
     def logits(self, heads: slice, rows: slice, keys: slice) -> Tensor:
-        """(heads, rows, keys), with minus infinity for a key that the query cannot see."""
-        (starts, stops, bands), shared = self.bands(heads, rows, keys), self.shared(heads)
-        for band, first, mask in reversed(bands):
-            scores = _matmul(self.q[band][heads, rows], self.k[band][shared, keys.start + first : keys.stop])
-            if mask is None:
-                logits = scores
-            else:
-                torch.where(mask, scores, logits[..., first:], out=logits[..., first:])
-        width, bias = logits.shape[2], partial(_bias, logits.dtype, logits.device)
-        if self.slopes is not None:
-            tokens = torch.arange(1.0, width + 1, device=logits.device)
-            logits.addcmul_(self.slopes[heads, None, None], tokens - tokens.new_tensor(stops[:, None]))
-        if (first := max(0, stops[0])) < width:
-            logits[..., first:].add_(bias((stops - first).tobytes(), width - first, hide_after=True))
-        if (expired := min(width, starts[-1])) > 0:
-            logits[..., :expired].add_(bias(starts.tobytes(), expired, hide_after=False))
-        return logits
+        edges = self.edges_in(heads, rows, keys)
+        return self.mask_(self.scores(heads, rows, keys, edges), heads, edges)
 
     def forward(self) -> Tensor:
-        out = torch.zeros_like(self.q[0])
-        width = max(TILE_BYTES // (min(self.block, out.shape[1]) * self.v.element_size()), 2 * self.block)
+        q = self.q[0]
+        out = torch.zeros_like(q) if q.shape[2] == self.v.shape[2] else q.new_zeros(*q.shape[:2], self.v.shape[2])
+        width = max(TILE_BYTES // (min(self.block, q.shape[1]) * q.element_size()), 2 * self.block)
         with torch.autocast(out.device.type, enabled=False):
             for heads, rows, keys in self:
                 # No span is narrower than a block, so each query sees some key in each.
                 cuts = range(keys.stop - width, keys.start + width // 2, -width)[::-1] if out.is_cpu else ()
-                if not cuts:
-                    out[heads, rows] = self.weigh(heads, keys, self.logits(heads, rows, keys))
-                    continue
-                spans = starmap(slice, pairwise([keys.start, *cuts, keys.stop]))
-                means, lses = map(torch.stack, zip(*(self.part(heads, rows, span) for span in spans), strict=True))
-                out[heads, rows] = (lses.softmax(0) * means).sum(0)
+                if cuts or self.sinks is not None:
+                    out[heads, rows] = self.merge(heads, rows, starmap(slice, pairwise([keys.start, *cuts, keys.stop])))
+                else:
+                    out[heads, rows] = self.weigh(_softmax_(self.logits(heads, rows, keys)), heads, keys)
         return out
 
-    def weigh(self, heads: slice, keys: slice, logits: Tensor) -> Tensor:
-        """The values' weighted mean. The weights overwrite the logits."""
-        return _matmul(torch.softmax(logits, -1, out=logits), self.v[self.shared(heads), keys].mT)
+    def weigh(self, weights: Tensor, heads: slice, keys: slice) -> Tensor:
+        return _matmul(weights.to(self.v.dtype), self.v[self.shared(heads), keys].mT)
 
-    def part(self, heads: slice, rows: slice, keys: slice) -> tuple[Tensor, Tensor]:
-        """The result over some of the keys, and their log-sum-exp: the largest weight is exp(row_max - lse)."""
-        row_max = (tile := self.logits(heads, rows, keys)).amax(-1, keepdim=True)
-        return self.weigh(heads, keys, tile), row_max.double() - tile.amax(-1, keepdim=True).double().log()
+    def merge(self, heads: slice, rows: slice, spans: Iterable[slice]) -> Tensor:
+        """One softmax over several spans of keys and any sink, with one span's logits in memory at a time."""
 
-    def backward(self, grad: Tensor) -> tuple[list[Tensor], list[Tensor], Tensor]:
-        # The keys' and values' gradients are sums over tiles, so they are wide. Transposed, no tile needs a copy.
-        dtype, wide = self.v.dtype, torch.promote_types(self.v.dtype, torch.float32)
-        *k_grads, v_grad = (x.new_zeros(x.mT.shape, dtype=wide) for x in (*self.k, self.v))
-        q_grads = [torch.zeros_like(q) for q in self.q]
+        def attend(keys: slice) -> tuple[Tensor, Tensor]:
+            weights, lse = _softmax_with_lse_(self.logits(heads, rows, keys))
+            return self.weigh(weights, heads, keys), lse
+
+        means, lses = map(torch.stack, zip(*map(attend, spans), strict=True))
+        total = lses.logsumexp(0) if self.sinks is None else lses.logsumexp(0).logaddexp(self.sinks[heads])
+        return ((lses - total).exp() * means).sum(0)
+
+    def backward(self, grad: Tensor) -> tuple[list[Tensor], list[Tensor], Tensor, Tensor | None]:
+        # With the keys' and values' gradients transposed, no tile of weights needs a copy.
+        *k_grads, v_grad = (x.new_zeros(x.mT.shape) for x in (*self.k, self.v))
+        q_grads, sink_grad = [torch.zeros_like(q) for q in self.q], grad.new_zeros(len(grad), 1, 1)
         for heads, rows, keys in self:
-            shared, logits = self.shared(heads), self.logits(heads, rows, keys)
-            weights = torch.softmax(logits, -1, out=logits)
+            shared, edges = self.shared(heads), self.edges_in(heads, rows, keys)
+            scores = self.scores(heads, rows, keys, edges)
+            cap_slope = self.softcap - scores.square().div_(self.softcap) if self.softcap else None
+            rest = _matmul(grad[heads, rows], self.v[shared, keys])
+            if self.sinks is None:
+                weights = _softmax_(self.mask_(scores, heads, edges))
+            else:
+                weights, lse = _softmax_with_lse_(self.mask_(scores, heads, edges))
+                sunk = (self.sinks[heads] - lse).sigmoid()
+                weights.mul_((lse - self.sinks[heads]).sigmoid())
+                sink_grad[heads] -= (sunk * (weights * rest).sum(2, keepdim=True)).sum(1, keepdim=True)
             _add_outer(v_grad[shared, :, keys], grad[heads, rows], weights)
-            rest = compat.softmax_backward_(_matmul(grad[heads, rows], self.v[shared, keys]), weights)
-            for band, first, mask in self.bands(heads, rows, keys)[2]:
+            rest = compat.softmax_backward_(rest, weights)
+            rest = rest if cap_slope is None else rest.mul_(cap_slope)
+            for band, first, mask in self.bands(edges, keys.stop - keys.start):
                 logit_grad, seen = rest[..., first:], slice(keys.start + first, keys.stop)
                 if mask is not None:
                     logit_grad = logit_grad * mask
                     rest[..., first:].sub_(logit_grad)
                 q_grads[band][heads, rows] = _matmul(logit_grad, self.k[band][shared, seen].mT)
                 _add_outer(k_grads[band][shared, :, seen], self.q[band][heads, rows], logit_grad)
-        return q_grads, [x.mT.to(dtype) for x in k_grads], v_grad.mT.to(dtype)
+        return q_grads, [x.mT for x in k_grads], v_grad.mT, None if self.sinks is None else sink_grad
+
+
+def _softmax_(logits: Tensor) -> Tensor:
+    return torch.softmax(logits, -1, out=logits)
+
+
+def _softmax_with_lse_(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """The weights, which overwrite the logits, and each row's log-sum-exp. The largest weight is exp(row_max - lse)."""
+    row_max = logits.amax(-1, keepdim=True)
+    return _softmax_(logits), row_max - logits.amax(-1, keepdim=True).log()
 
 
 def _matmul(a: Tensor, b: Tensor) -> Tensor:
@@ -213,15 +257,15 @@ def _bias(dtype: torch.dtype, device: torch.device, edge: bytes, width: int, hid
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    q, k, v, *ctx.rest = inputs
-    ctx.save_for_backward(*q, *k, v)
+    q, k, v, sinks, *ctx.rest = inputs
+    ctx.save_for_backward(*q, *k, v, sinks)
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    *operands, v = ctx.saved_tensors
+    *operands, v, sinks = ctx.saved_tensors
     bands = len(operands) // 2
     with torch.autocast(v.device.type, enabled=False):
-        grads = _Tiles(operands[:bands], operands[bands:], v, *ctx.rest).backward(grad.contiguous())
+        grads = _Tiles(operands[:bands], operands[bands:], v, sinks, *ctx.rest).backward(grad.contiguous())
     return *grads, *(None for _ in ctx.rest)
 
 
@@ -230,6 +274,7 @@ torch.library.custom_op(
     "ropebench::attend",
     lambda *fields: _Tiles(*fields).forward(),
     mutates_args=(),
-    schema="(Tensor[] q, Tensor[] k, Tensor v, Tensor edges, Tensor? slopes, Tensor reach, int block) -> Tensor",
+    schema="(Tensor[] q, Tensor[] k, Tensor v, Tensor? sinks, Tensor edges, Tensor? slopes, Tensor reach, "
+    "float? softcap, int block) -> Tensor",
 ).register_autograd(_backward, setup_context=_save)
 OPERATOR = torch.ops.ropebench.attend.default

@@ -3,6 +3,7 @@
 A program owns a block of queries and visits *bands* of keys: those whose distance from the query lies in a range.
 Plain attention is one band, which a sliding window or ALiBi's reach cuts short. A two-window method is two bands,
 each with its own angles, that share one online softmax. For decoding, the keys are also split among programs.
+Any other band, such as a chunk, is one launch that reads each query's first and last key from `Edges`.
 """
 
 import triton
@@ -10,6 +11,7 @@ import triton.language as tl
 
 # Finite, so that a row with no visible key yet gives weights of 0 and not NaN.
 LOWEST_MAX = tl.constexpr(-1e30)
+LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
@@ -80,6 +82,28 @@ def _load_tile(
 
 
 @triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """Triton has none that its interpreter can run."""
+    return 2 / (1 + tl.exp2(tl.minimum(x * (-2 * LOG2_E), 64.0))) - 1
+
+
+@triton.jit
+def _by_distance(queries: tl.tuple, nearest: tl.tensor, farthest: tl.tensor, first_key: tl.tensor) -> tl.tuple:
+    """The bounds of the keys with nearest <= distance < farthest, for all of a block's queries, its first and last."""
+    every, first, last = queries
+    reach, skip = farthest - 1, nearest - 1
+    starts = tl.maximum(every - reach, first_key)
+    first_start, last_start = tl.maximum(first - reach, first_key), tl.maximum(last - reach, first_key)
+    return starts, first_start, last_start, every - skip, first - skip, last - skip
+
+
+@triton.jit
+def _from_edges(Stops: tl.tensor, Starts: tl.tensor, every: tl.tensor, first: tl.tensor, last: tl.tensor) -> tl.tuple:
+    starts, first_start, last_start = tl.load(Starts + every), tl.load(Starts + first), tl.load(Starts + last)
+    return starts, first_start, last_start, tl.load(Stops + every), tl.load(Stops + first), tl.load(Stops + last)
+
+
+@triton.jit
 def _attend_band(
     state: tl.tuple,
     q: tl.tensor,
@@ -87,22 +111,27 @@ def _attend_band(
     block: tl.tuple,
     k_strides: tl.tuple,
     v_strides: tl.tuple,
+    softcap: tl.tensor,
     HEAD_DIM: tl.constexpr,
+    V_DIM: tl.constexpr,
     KEY_PAIRS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     ALIBI: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Fold the keys with nearest <= distance < farthest into the online softmax. Logits are in base 2."""
+    """Fold each query's keys from its start up to its stop into the online softmax. Logits are in base 2.
+
+    The starts and stops never fall, and come with their values for the block's first and last query.
+    """
     acc, row_sum, row_max = state
-    K, key_table, nearest, farthest = band
-    V, row, key_head, positions, first_query, last_query, first_key, key_begin, key_end, scale, slope = block
-    begin = tl.maximum(tl.maximum(first_query - farthest + 1, first_key), key_begin) // BLOCK_N * BLOCK_N
-    end = tl.cdiv(tl.maximum(tl.minimum(last_query - nearest + 1, key_end), begin), BLOCK_N) * BLOCK_N
+    K, key_table, bounds = band
+    starts, first_start, last_start, stops, first_stop, last_stop = bounds
+    V, row, key_head, first_query, key_begin, key_end, scale, slope = block
+    begin = tl.maximum(first_start, key_begin) // BLOCK_N * BLOCK_N
+    end = tl.cdiv(tl.maximum(tl.minimum(last_stop, key_end), begin), BLOCK_N) * BLOCK_N
     # Every query of the block sees every key from clear_begin to clear_end, so those need no mask.
-    clear_begin = tl.cdiv(tl.maximum(tl.maximum(last_query - farthest + 1, first_key), begin), BLOCK_N)
-    clear_begin = tl.minimum(clear_begin * BLOCK_N, end)
-    clear_end = tl.minimum(tl.maximum(first_query - nearest + 1, clear_begin) // BLOCK_N * BLOCK_N, end)
+    clear_begin = tl.minimum(tl.cdiv(tl.maximum(last_start, begin), BLOCK_N) * BLOCK_N, end)
+    clear_end = tl.minimum(tl.maximum(first_stop, clear_begin) // BLOCK_N * BLOCK_N, end)
     gap = clear_end - clear_begin
 
     # The inner loop runs over the clear keys, and then over those on both sides of them.
@@ -115,19 +144,19 @@ def _attend_band(
             if KEY_PAIRS > 0:
                 k = _apply_rope(k, pointers, key_table, keys, keys < key_end, KEY_PAIRS, INTERLEAVED)
             qk = tl.dot(q, k.T, input_precision="tf32x3")
+            qk_scale = scale
+            if softcap is not None:
+                qk, qk_scale = _tanh(qk * (scale / (softcap * LOG2_E))), softcap * LOG2_E
             if ALIBI:
                 # The penalty's share that is the same for a whole row cancels in the softmax.
-                qk = qk * scale + (slope * (keys - first_query))[None, :]
+                qk, qk_scale = qk * qk_scale + (slope * (keys - first_query))[None, :], 1.0
             if MASKED:
-                lowest = tl.maximum(positions - farthest + 1, first_key)
-                visible = (keys[None, :] >= lowest[:, None]) & (keys[None, :] <= (positions - nearest)[:, None])
-                qk = tl.where(visible, qk, -float("inf"))
-            qk_scale = 1.0 if ALIBI else scale
+                qk = tl.where((keys[None, :] >= starts[:, None]) & (keys[None, :] < stops[:, None]), qk, -float("inf"))
             new_max = tl.maximum(row_max, tl.max(qk, 1) * qk_scale)
             p = tl.exp2(qk * qk_scale - new_max[:, None])
             alpha = tl.exp2(row_max - new_max)
             row_sum = row_sum * alpha + tl.sum(p, 1)
-            v, _pointers = _load_tile(V, v_strides, where, MASKED, HEAD_DIM, BLOCK_N, q.shape[1])
+            v, _pointers = _load_tile(V, v_strides, where, MASKED, V_DIM, BLOCK_N, acc.shape[1])
             acc = tl.dot(p.to(v.dtype), v, acc * alpha[:, None], input_precision="tf32x3")
             row_max = new_max
     return acc, row_sum, row_max
@@ -146,12 +175,15 @@ def attention_kernel(
     V: tl.tensor,
     Out: tl.tensor,
     LSE: tl.tensor,
-    near_table: tl.tuple,
+    query_table: tl.tuple,
+    key_table: tl.tuple,
     far_query_table: tl.tuple,
     far_key_table: tl.tuple,
     FirstReal: tl.tensor,
     Slopes: tl.tensor,
     Reach: tl.tensor,
+    Sinks: tl.tensor,
+    Edges: tl.tensor,
     q_strides: tl.tuple,
     k_strides: tl.tuple,
     v_strides: tl.tuple,
@@ -166,22 +198,24 @@ def attention_kernel(
     splits: tl.tensor,
     keys_per_split: tl.tensor,
     scale: tl.tensor,
+    softcap: tl.tensor,
     GROUP: tl.constexpr,
     PACKED: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    V_DIM: tl.constexpr,
     PAIRS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     ROTATE_KEYS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
+    BLOCK_V: tl.constexpr,
 ) -> None:
     """A block's rows are (query, head) pairs of PACKED heads that share a key head, so they share its reads too.
 
     K, FarK and V are pointers, or tensor descriptors if their strides are None.
     An argument that a variant does not need is None, and the code that uses it is compiled out.
     """
-    LOG2_E: tl.constexpr = 1.4426950408889634
     ALIBI: tl.constexpr = Slopes is not None
     program, packs = tl.program_id(0), heads // PACKED
     first_head, row = program % packs * PACKED, program // packs % batch
@@ -203,7 +237,7 @@ def attention_kernel(
     key_begin = split * keys_per_split
     key_end = tl.minimum(key_begin + keys_per_split, keys)
     key_head, positions, scale = first_head // GROUP, past + query, scale * LOG2_E
-    block = (V, row, key_head, positions, first_query, last_query, first_key, key_begin, key_end, scale, slope)
+    block = (V, row, key_head, first_query, key_begin, key_end, scale, slope)
     row64, head64, query64 = row.to(tl.int64), head.to(tl.int64), query.to(tl.int64)
     pointers = Q + row64 * q_strides[0] + head64 * q_strides[1] + query64 * q_strides[2]
     dims = tl.arange(0, BLOCK_D)[None, :]
@@ -211,32 +245,69 @@ def attention_kernel(
     # Both rotations come first, while the sums take no registers yet.
     near_q, far_q, offset = q, q, row64 * table_stride
     if PAIRS > 0:
-        near_q = _apply_rope(q, pointers, _row_of(near_table, offset), positions, valid, PAIRS, INTERLEAVED)
+        near_q = _apply_rope(q, pointers, _row_of(query_table, offset), positions, valid, PAIRS, INTERLEAVED)
         if FarK is not None:
             tl.debug_barrier()  # Or the compiler holds both tables in registers at once, and spills.
             far_q = _apply_rope(q, pointers, _row_of(far_query_table, offset), positions, valid, PAIRS, INTERLEAVED)
 
     KEY_PAIRS: tl.constexpr = PAIRS if ROTATE_KEYS else 0
     row_sum = tl.zeros([BLOCK_M], tl.float32)
-    state = (tl.zeros([BLOCK_M, BLOCK_D], tl.float32), row_sum, row_sum + LOWEST_MAX)
+    row_max = row_sum + LOWEST_MAX
+    if Sinks is not None:  # A sink is a key with no value, which the first split has already seen.
+        sink = tl.load(Sinks + head) * LOG2_E + slope * (positions - first_query)
+        row_max = tl.where(split == 0, tl.maximum(sink, row_max), row_max)
+        row_sum = tl.where(split == 0, 1.0, row_sum)
+    state = (tl.zeros([BLOCK_M, BLOCK_V], tl.float32), row_sum, row_max)
+    tokens = (positions, first_query, last_query)
     if FarK is not None:
-        far = (FarK, _row_of(far_key_table, offset), window, limit)
+        far = (FarK, _row_of(far_key_table, offset), _by_distance(tokens, window, limit, first_key))
         state = _attend_band(
-            state, far_q, far, block, k_strides, v_strides, HEAD_DIM, KEY_PAIRS, INTERLEAVED, ALIBI, BLOCK_N
+            state,
+            far_q,
+            far,
+            block,
+            k_strides,
+            v_strides,
+            softcap,
+            HEAD_DIM,
+            V_DIM,
+            KEY_PAIRS,
+            INTERLEAVED,
+            ALIBI,
+            BLOCK_N,
         )
         limit = tl.minimum(limit, window)
-    near = (K, _row_of(near_table, offset), 0, limit)
-    state = _attend_band(
-        state, near_q, near, block, k_strides, v_strides, HEAD_DIM, KEY_PAIRS, INTERLEAVED, ALIBI, BLOCK_N
+    if Edges is None:
+        bounds = _by_distance(tokens, 0, limit, first_key)
+    else:
+        Stops = Edges + row64 * 2 * queries
+        bounds = _from_edges(
+            Stops, Stops + queries, tl.minimum(query, queries - 1), first_query - past, last_query - past
+        )
+    near = (K, _row_of(key_table, offset), bounds)
+    acc, row_sum, row_max = _attend_band(
+        state,
+        near_q,
+        near,
+        block,
+        k_strides,
+        v_strides,
+        softcap,
+        HEAD_DIM,
+        V_DIM,
+        KEY_PAIRS,
+        INTERLEAVED,
+        ALIBI,
+        BLOCK_N,
     )
-    acc, row_sum, row_max = state
 
     row_sum = tl.where(row_sum == 0, 1.0, row_sum)
     target = row64 * out_strides[0] + head64 * out_strides[1] + query64 * out_strides[2]
     if LSE is not None:
-        target += split * HEAD_DIM
-        tl.store(LSE + target // HEAD_DIM, row_max + tl.log2(row_sum), valid)
-    tl.store(Out + target[:, None] + dims, acc * (1 / row_sum)[:, None], valid[:, None] & (dims < HEAD_DIM))
+        target += split * V_DIM
+        tl.store(LSE + target // V_DIM, row_max + tl.log2(row_sum), valid)
+    v_dims = tl.arange(0, BLOCK_V)[None, :]
+    tl.store(Out + target[:, None] + v_dims, acc * (1 / row_sum)[:, None], valid[:, None] & (v_dims < V_DIM))
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -249,7 +320,7 @@ def merge_kernel(
     BLOCK_SPLITS: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
-    """Average the splits' results for one (row, head, query), each by its share of the softmax."""
+    """Average the splits' and launches' results for one (row, head, query), each by its share of the softmax."""
     row, split, dims = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_SPLITS), tl.arange(0, BLOCK_D)
     parts = row * splits + split
     lse = tl.load(LSE + parts, split < splits, other=-float("inf"))

@@ -58,12 +58,13 @@ class Placement:
         return Angles(positions, self._frequencies, self.encoding.attention_factor)
 
     @cached_property
-    def far(self) -> tuple[Angles, Angles]:
-        """The angles of queries and of keys that are a window or more apart."""
+    def far_bands(self) -> list[tuple[Angles, Angles]]:
+        """The angles of queries and of keys in each band beyond the nearest."""
         far = self.encoding.far
-        assert far is not None
+        if far is None:
+            return []
         keys = (self.positions // far.group).double() * far.rate
-        return self._angles(keys + far.query_offset), self._angles(keys)
+        return [(self._angles(keys + far.query_offset), self._angles(keys))]
 
     @cached_property
     def query_scale(self) -> Tensor:
@@ -100,12 +101,18 @@ class KVCache:
         self.length = stop
         return keys[:, :, :stop], values[:, :, :stop]
 
+    def truncate(self, length: int) -> None:
+        """Forget all but the first `length` tokens, so that another continuation can follow them. Nothing is copied."""
+        if not 0 <= length <= self.length:
+            raise UsageError(f"This cache holds {self.length} tokens, so it cannot be cut to {length}.")
+        self.length = length
+
 
 @dataclass(frozen=True, eq=False)
 class AttentionInputs:
     """q is (batch, heads, queries, head_dim); k and v are (batch, key heads, keys, head_dim).
 
-    The queries are the last tokens of the keys' sequence.
+    v may have another head_dim. The queries are the last tokens of the keys' sequence.
     """
 
     q: Tensor
@@ -117,17 +124,27 @@ class AttentionInputs:
     kernel: str = "auto"
     sliding_window: int | None = None
     keys_rotated: bool = False
+    softcap: float | None = None
+    sinks: Tensor | None = None
+    chunk: int | None = None
 
     @property
     def is_plain(self) -> bool:
         """Whether causal SDPA on rotated q and k is the whole of it."""
         encoding = self.placement.encoding
-        return not (encoding.far or encoding.slopes or self.placement.padding or self.sliding_window)
+        masked = self.placement.padding or self.sliding_window or self.chunk
+        reweighted = encoding.far or encoding.slopes or self.softcap or self.sinks is not None
+        return not (masked or reweighted) and self.v.shape == self.k.shape
+
+    @property
+    def is_banded_by_distance(self) -> bool:
+        """Whether there are at most two bands, and a key's distance alone says which it is in, if any."""
+        return not self.chunk
 
     @property
     def needs_grad(self) -> bool:
-        tensors = self.q, self.k, self.v, self.placement.near.frequencies
-        return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+        tensors = self.q, self.k, self.v, self.sinks, self.placement.near.frequencies
+        return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
 
     def rotated(self, x: Tensor, angles: Angles) -> Tensor:
         """q or k, turned by the angles of its own tokens."""
@@ -144,21 +161,19 @@ class AttentionInputs:
             return self.rotated(self.q, near), self.near_keys()
         return rotate((self.q, self.k), near.between(0, keys), self.layout, self.kernel)
 
-    def far(self) -> tuple[Tensor, ...]:
-        """q and k at the positions that they take when far apart."""
-        return tuple(map(self.rotated, (self.q, self.k), self.placement.far))
-
     def bands(self) -> list[tuple[Tensor, ...]]:
         """q and k as each band rotates them, nearest first."""
-        return [self.near(), self.far()] if self.placement.encoding.far else [self.near()]
+        return [self.near(), *(tuple(map(self.rotated, (self.q, self.k), far)) for far in self.placement.far_bands)]
 
     def edges(self) -> Tensor:
         """(batch or 1, bands + 1, queries), on the CPU. Band b of a query runs from key edges[b + 1] up to edges[b]."""
         keys, far = self.k.shape[2], self.placement.encoding.far
-        stops = torch.arange(keys - self.q.shape[2], keys) + 1
-        first_real = torch.tensor(self.placement.padding or (0,))[:, None, None]
+        tokens = torch.arange(keys - self.q.shape[2], keys)
+        first = torch.tensor(self.placement.padding or (0,))[:, None, None]
+        if self.chunk:
+            first = first + (tokens - first).clamp_(min=0) // self.chunk * self.chunk
         windows = torch.tensor([0, *([far.window] if far else []), keys]).clamp_(max=self.sliding_window or keys)
-        return (stops - windows[:, None]).maximum(first_real)
+        return (tokens + 1 - windows[:, None]).maximum(first)
 
     def alibi_reach(self) -> Tensor:
         """For each row and head, a distance from which all keys together weigh less than rounding error.

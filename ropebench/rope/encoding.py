@@ -28,21 +28,29 @@ class Encoding:
     far: FarPositions | None = None
     slopes: tuple[float, ...] | None = None
     """ALiBi: for each query head, what one token of distance takes from a logit."""
+    softmax_multiplier: float = 1.0
+    """Multiplies the whole logit, where `attention_factor` reaches only the rotated dimensions. DeepSeek has one."""
 
     def __post_init__(self) -> None:
         # Equal encodings must hash and serialise alike, whatever number types they were given.
         object.__setattr__(self, "frequencies", tuple(map(float, self.frequencies)))
         object.__setattr__(self, "attention_factor", float(self.attention_factor))
+        object.__setattr__(self, "softmax_multiplier", float(self.softmax_multiplier))
 
     def as_dict(self) -> dict[str, Any]:
-        return vars(self) | {"far": self.far and dict(vars(self.far))}
+        """Result keys hash this, so a field that older releases lack is left out while it has its default."""
+        fields = vars(self) | {"far": self.far and dict(vars(self.far))}
+        if self.softmax_multiplier == 1:
+            del fields["softmax_multiplier"]
+        return fields
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> Self:
         """The inverse of `as_dict`."""
         far = fields["far"] and FarPositions(**fields["far"])
         slopes = fields["slopes"] and tuple(fields["slopes"])
-        return cls(fields["frequencies"], fields["attention_factor"], fields["logn_length"], far, slopes)
+        converted: dict[str, Any] = {"far": far, "slopes": slopes}
+        return cls(**fields | converted)
 
 
 def alibi(heads: int) -> Encoding:
