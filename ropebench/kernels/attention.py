@@ -144,10 +144,9 @@ def choose(inputs: AttentionInputs) -> str:
 
 def _pytorch_backend(inputs: AttentionInputs) -> str:
     q, keys = inputs.q, inputs.k.shape[2]
-    suits_sdpa = inputs.is_plain and q.shape[2] in (1, keys) and not (q.is_cuda and q.dtype == torch.float64)
     fast_blocks = q.is_cpu and q.shape[2] > 1 and has_fast_matmul(torch.float32) and q.dtype != torch.float64
     prefers_blocks = fast_blocks and (inputs.needs_grad or keys >= MIN_BLOCKED_KEYS)
-    return "sdpa" if suits_sdpa and not prefers_blocks else "blocked"
+    return "sdpa" if not prefers_blocks and attention_pytorch.suits_sdpa(inputs) else "blocked"
 
 
 def _autotune_key(inputs: AttentionInputs) -> tuple[object, ...]:

@@ -17,27 +17,46 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ropebench.kernels import compat
+from ropebench.kernels import compat, dispatch
 from ropebench.kernels.inputs import AttentionInputs
 from ropebench.kernels.matmul import has_fast_matmul, linear
 
 # Queries in a tile. With gradients, short inputs take as few as MIN_BLOCK, to waste less above the diagonal.
 MIN_BLOCK, CPU_BLOCK, GPU_BLOCK = 64, 256, 2048
-# Heads share a tile up to the first size. Past the second, a tile leaves a CPU's cache and gets fresh pages.
-SHARED_BYTES, TILE_BYTES, GPU_BYTES = 1 << 20, 1 << 24, 1 << 28
+# Heads share a tile while it has no more bytes than this on a CPU, or keys in all its heads on a GPU.
+SHARED_BYTES, GPU_SHARED_KEYS = 1 << 20, 1 << 15
+# A larger tile leaves a CPU's cache, and the allocator gives it fresh pages.
+TILE_BYTES = 1 << 24
 SAMPLED_LOGITS = 1 << 22
 Edges = NDArray[np.int64]
 
 
+def suits_sdpa(inputs: AttentionInputs) -> bool:
+    """Whether SDPA computes these inputs in linear memory, once any grouped heads are repeated."""
+    q, k, v = inputs.q, inputs.k, inputs.v
+    if not inputs.is_plain or q.shape[2] not in (1, k.shape[2]) or any(x.stride(3) != 1 for x in (q, k, v)):
+        return False
+    return q.is_cpu or _has_sdpa_kernel(q, *(x[:, :1].expand(-1, q.shape[1], -1, -1) for x in (k, v)))
+
+
+def _has_sdpa_kernel(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """With no fused kernel, as for bfloat16 on a T4 or grouped heads in float32, SDPA forms every score at once."""
+    if q.is_cpu:
+        return True
+    cuda = torch.backends.cuda
+    params = cuda.SDPAParams(q, k, v, None, 0.0, q.shape[2] > 1, q.shape[1] != k.shape[1])
+    checks = cuda.can_use_flash_attention, cuda.can_use_efficient_attention, cuda.can_use_cudnn_attention
+    return any(check(params) for check in checks)
+
+
 def sdpa(inputs: AttentionInputs) -> Tensor:
-    """Rotate, then call PyTorch. For plain inputs with one query, or as many as keys."""
+    """Rotate, then call PyTorch. For inputs that suit SDPA."""
     (q, k), v = inputs.near(), inputs.v
     group = q.shape[1] // k.shape[1]
     if q.shape[2] == 1 and q.is_cpu:  # As rows of their key head, a group's queries share one pass over the cache.
         rows = q.reshape(*k.shape[:2], group, -1)
         return F.scaled_dot_product_attention(rows, k, v, scale=inputs.scale).reshape(q.shape)
-    if group > 1 and q.is_cuda and q.element_size() > 2:
-        # CUDA's only float32 kernel in linear memory does not take grouped heads.
+    if group > 1 and not _has_sdpa_kernel(q, k, v):
         k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
     grouped = q.shape[1] != k.shape[1]
     return F.scaled_dot_product_attention(q, k, v, is_causal=q.shape[2] > 1, scale=inputs.scale, enable_gqa=grouped)
@@ -78,7 +97,7 @@ def _tiles(inputs: AttentionInputs) -> "_Tiles":
         slopes, reach = inputs.placement.slopes.repeat(len(inputs.q)), inputs.alibi_reach().flatten()
     cpu_block = min(CPU_BLOCK, max(MIN_BLOCK, keys // 16)) if inputs.needs_grad else CPU_BLOCK
     sinks = None if inputs.sinks is None else inputs.sinks.to(wide).repeat(len(inputs.q))[:, None, None]
-    block = cpu_block if inputs.q.is_cpu else GPU_BLOCK
+    block = cpu_block if inputs.q.is_cpu else dispatch.size(GPU_BLOCK)
     return _Tiles(q, k, flat(v), sinks, inputs.edges(), slopes, reach, inputs.softcap, block)
 
 
@@ -103,7 +122,8 @@ class _Tiles:
         """Each tile's heads, its queries, and the keys that they see. Queries in the padding are left out."""
         (heads, queries, _), (key_heads, keys, _) = self.q[0].shape, self.v.shape
         block, group, alike = min(self.block, queries), heads // key_heads, heads // len(self.edges)
-        fitting = (SHARED_BYTES if self.v.is_cpu else GPU_BYTES) // (block * keys * self.q[0].element_size())
+        logits = SHARED_BYTES // self.q[0].element_size() if self.v.is_cpu else GPU_SHARED_KEYS * self.block
+        fitting = logits // (block * keys)
         together, past, reach = fitting // group * group or 1, keys - queries, self.reach.tolist()
         for row, first_keys in enumerate(self.edges[:, -1].tolist()):
             blocks, stop = [], queries

@@ -1,4 +1,4 @@
-"""Whether Triton kernels may run, and a record of which kernels did."""
+"""How kernels run: whether Triton may, whether memory is short, and a record of which kernels did."""
 
 import os
 import warnings
@@ -15,8 +15,10 @@ from ropebench.errors import UsageError, unknown
 
 KERNELS = ("auto", "fused", "reference")
 FUSED_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+LOW_MEMORY_DIVISOR = 16
 
 T = TypeVar("T")
+_divisor = ContextVar("divisor", default=1)
 _used: ContextVar[set[str] | None] = ContextVar("used", default=None)
 _observer: ContextVar[Callable[[Any], None] | None] = ContextVar("observer", default=None)
 
@@ -29,6 +31,18 @@ def holding(variable: ContextVar[Any], value: T) -> Iterator[T]:
         yield value
     finally:
         variable.reset(token)
+
+
+@contextmanager
+def low_memory() -> Iterator[None]:
+    """Within the block, chunks and tiles are smaller: slower, with the same result."""
+    with holding(_divisor, LOW_MEMORY_DIVISOR):
+        yield
+
+
+def size(usual: int) -> int:
+    """The size of a chunk or tile that `low_memory` shrinks."""
+    return max(1, usual // _divisor.get())
 
 
 def recording() -> AbstractContextManager[set[str]]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ropebench.errors import UsageError
-from ropebench.kernels.rotation import Angles, rotate
+from ropebench.kernels.rotation import Angles, angle_device, rotate
 from ropebench.rope.encoding import Encoding
 
 
@@ -27,16 +27,19 @@ class Placement:
         self.encoding, self.length, self.device = encoding, length, device
         self.padding = padding if padding and any(padding) else None
         self.first_real = torch.tensor(self.padding or (0,), dtype=torch.int32, device=device)
-        self.positions = (torch.arange(length, device=device) - self.first_real[:, None]).clamp_(min=0)
-        self._frequencies = torch.tensor(encoding.frequencies, dtype=torch.float64, device=device)
-        self.near = self._angles(self.positions)
+        home = angle_device(device)
+        first_real = torch.tensor(self.padding or (0,), device=home)
+        self._counts = (torch.arange(length, device=home) - first_real[:, None]).clamp_(min=0)
+        self.positions = self._counts.to(device)
+        self._frequencies = torch.tensor(encoding.frequencies, dtype=torch.float64, device=home)
+        self.near = self._angles(self._counts)
         self.logit_scale: Tensor | None = None
         self._others: dict[tuple[Encoding, torch.device], Placement] = {}
 
     def vary(self, frequencies: Tensor, attention_factor: Tensor | None = None) -> None:
         """Let tensors stand in for the encoding's numbers, so that gradients reach them. Call it before any use."""
         self._frequencies = frequencies
-        self.near = self._angles(self.positions)
+        self.near = self._angles(self._counts)
         if attention_factor is not None:
             self.logit_scale = (attention_factor / self.encoding.attention_factor) ** 2
 
@@ -63,15 +66,15 @@ class Placement:
         far = self.encoding.far
         if far is None:
             return []
-        keys = (self.positions // far.group).double() * far.rate
+        keys = (self._counts // far.group).double() * far.rate
         return [(self._angles(keys + far.query_offset), self._angles(keys))]
 
     @cached_property
     def query_scale(self) -> Tensor:
         """The `logn` multiplier of each query, (batch or 1, 1, length, 1)."""
         assert self.encoding.logn_length is not None
-        ratio = self.positions.double().log1p() / math.log(self.encoding.logn_length)
-        return ratio.clamp_(min=1).float()[:, None, :, None]
+        ratio = self._counts.double().log1p() / math.log(self.encoding.logn_length)
+        return ratio.clamp_(min=1).float().to(self.device)[:, None, :, None]
 
     @cached_property
     def slopes(self) -> Tensor:

@@ -12,6 +12,13 @@ from torch import Tensor
 from ropebench.errors import UsageError, unknown
 from ropebench.kernels import dispatch
 
+WITHOUT_FLOAT64 = ("mps",)
+
+
+def angle_device(device: torch.device) -> torch.device:
+    """Where the angles for tensors on this device are formed."""
+    return torch.device("cpu") if device.type in WITHOUT_FLOAT64 else device
+
 
 @dataclass(frozen=True, eq=False)
 class Angles:
@@ -63,8 +70,10 @@ def apply_rope(
     """
     check_alike(q, k)
     batch, _, length, head_dim = q.shape
-    positions = torch.as_tensor(positions, device=q.device)
-    frequencies = torch.as_tensor(frequencies, dtype=torch.float64, device=q.device)
+    positions = torch.as_tensor(positions, device=angle_device(q.device))
+    if isinstance(frequencies, Tensor):
+        frequencies = frequencies.to(positions.device)
+    frequencies = torch.as_tensor(frequencies, dtype=torch.float64, device=positions.device)
     if k.shape[2] != length or positions.shape not in ((length,), (1, length), (batch, length)):
         raise UsageError(
             f"q has {length} tokens, so k must too, and positions must be ({length},) or ({batch}, {length}); "
@@ -75,7 +84,7 @@ def apply_rope(
     if frequencies.ndim != 1 or 2 * frequencies.shape[0] > head_dim:
         raise UsageError(f"frequencies must list at most {head_dim // 2} pairs; it is {tuple(frequencies.shape)}.")
     angles = Angles(positions if positions.ndim == 2 else positions[None], frequencies.contiguous())
-    if q.is_cpu and not frequencies.requires_grad:
+    if positions.is_cpu and not frequencies.requires_grad:
         angles = _remembered(angles)
     q, k = rotate((q, k), angles, layout, kernel)
     return q, k
@@ -170,7 +179,7 @@ def _angle_grad(result: Tensor, grad: Tensor, pairs: int, interleaved: bool) -> 
     shape, axis = ((pairs, 2), -1) if interleaved else ((2, pairs), -2)
     wide = torch.promote_types(result.dtype, torch.float32)
     (x, y), (dx, dy) = (t[..., : 2 * pairs].to(wide).unflatten(-1, shape).unbind(axis) for t in (result, grad))
-    return (x * dy - y * dx).sum(1).double()
+    return (x * dy - y * dx).sum(1).to(angle_device(result.device)).double()
 
 
 CACHED_ELEMENTS = 1 << 19
@@ -181,7 +190,7 @@ def _rotate_pytorch(
 ) -> tuple[Tensor, ...]:
     """Rotate each (batch, heads, length, head_dim) tensor into a new one."""
     dtype = torch.promote_types(tensors[0].dtype, torch.float32) if interleaved else tensors[0].dtype
-    cos, sin = (table[:, None] for table in angles.cos_sin(dtype))
+    cos, sin = (table[:, None].to(tensors[0].device) for table in angles.cos_sin(dtype))
     if inverse:
         sin = -sin
     if interleaved:

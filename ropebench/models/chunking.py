@@ -1,8 +1,7 @@
 """Bounding a layer's memory: a few tokens at a time, and activation checkpointing."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable
+from contextvars import copy_context
 from functools import partial
 from typing import Any
 
@@ -10,24 +9,12 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from ropebench.kernels import attention_pytorch, compat, dispatch
+from ropebench.kernels import attention_pytorch, compat
+from ropebench.kernels.dispatch import low_memory as low_memory
+from ropebench.kernels.dispatch import size as size
 
 # On a CPU, chunks keep the wide activations in the cache. On a GPU they only bound the memory.
 CPU_TOKENS, GPU_TOKENS = 2048, 32768
-LOW_MEMORY_DIVISOR = 16
-
-_divisor = ContextVar("divisor", default=1)
-
-
-@contextmanager
-def low_memory() -> Iterator[None]:
-    """Within the block, chunks are smaller: slower, with the same result."""
-    with dispatch.holding(_divisor, LOW_MEMORY_DIVISOR):
-        yield
-
-
-def size(usual: int) -> int:
-    return max(1, usual // _divisor.get())
 
 
 def chunked(layer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
@@ -39,5 +26,10 @@ def chunked(layer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
 def activation_checkpoint(layer: Callable[..., Any], *args: Any, **options: Any) -> Any:
     """`layer(...)`, run again in the backward pass. Attention is slow and its result is small, so that is kept."""
     contexts = partial(create_selective_checkpoint_contexts, [attention_pytorch.OPERATOR, *compat.sdpa_operators()])
-    run = partial(layer, **options)
+    # On a GPU the backward pass has a thread of its own, which would not see this one's chunk sizes.
+    variables = copy_context()
+
+    def run(*inputs: Any) -> Any:
+        return variables.copy().run(layer, *inputs, **options)
+
     return checkpoint(run, *args, use_reentrant=False, context_fn=contexts, preserve_rng_state=False)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ropebench import __version__
-from ropebench.distributed import world
+from ropebench.distributed import PATIENCE, world
 from ropebench.errors import UsageError, choose
 from ropebench.kernels import dispatch
 from ropebench.kernels.matmul import is_emulated, linear
@@ -40,8 +40,16 @@ def pick_device(name: str | None) -> torch.device:
 
 def gradient_group(device: torch.device) -> Any:
     """The group that averages gradients: NCCL's where each rank has a GPU to itself, and else the default, on gloo."""
-    alone = device.type == "cuda" and world.local_size <= torch.cuda.device_count()
-    return torch.distributed.new_group(backend="nccl") if alone and torch.distributed.is_nccl_available() else None
+    use_nccl = device.type == "cuda" and torch.distributed.is_nccl_available()
+    return _nccl_group(torch.distributed.group.WORLD, device) if use_nccl else None
+
+
+@cache
+def _nccl_group(everyone: Any, device: torch.device) -> Any:
+    """One group serves every model that these ranks train. NCCL refuses two ranks on one GPU."""
+    gpus: list[Any] = [None] * world.size
+    torch.distributed.all_gather_object(gpus, str(torch.cuda.get_device_properties(device).uuid), everyone)
+    return torch.distributed.new_group(backend="nccl", timeout=PATIENCE) if len(set(gpus)) == len(gpus) else None
 
 
 def pick_dtype(name: str, device: torch.device = CPU) -> torch.dtype:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from ropebench.errors import UsageError
-from ropebench.kernels.rotation import Angles
+from ropebench.kernels.rotation import Angles, angle_device
 from ropebench.rope.catalog import parse_method
 from ropebench.rope.geometry import Geometry
 from ropebench.rope.method import Method
@@ -43,8 +43,10 @@ class RotaryEmbedding(nn.Module):
         encoding = self.method.encode(self.geometry, length, self.factor)
         if encoding.far or encoding.logn_length:
             raise UsageError("Two-window methods and logn are more than a table. Use ropebench.attention for them.")
-        frequencies = torch.tensor(encoding.frequencies, dtype=torch.float64, device=position_ids.device)
-        return Angles(position_ids, frequencies, encoding.attention_factor).cos_sin(dtype)
+        positions = position_ids.to(angle_device(position_ids.device))
+        frequencies = torch.tensor(encoding.frequencies, dtype=torch.float64, device=positions.device)
+        cos, sin = Angles(positions, frequencies, encoding.attention_factor).cos_sin(dtype)
+        return cos.to(position_ids.device), sin.to(position_ids.device)
 
     def complex_table(self, position_ids: Tensor) -> Tensor:
         """cos + i sin, in complex64."""
