@@ -224,6 +224,11 @@ def test_copies_of_one_file_keep_its_end_back():
     assert text == BOOKS[0][:5250] and len(draw(corpus_of(BOOKS[0]), [record])) == 1
 
 
+def test_the_held_out_ends_of_two_copies_are_one_document():
+    book = prose("book", 60_000)
+    assert {sample.document for sample in draw(corpus_of(book, "Title\n" + book), [train_on(book)[1]])} == {"doc0"}
+
+
 def test_nothing_left_is_said_so():
     for text in (BOOKS[1], "Title\n" + BOOKS[1]):
         with pytest.raises(UsageError, match="was not trained or searched on"):
@@ -309,11 +314,14 @@ def test_the_bundled_models_training_text_is_found_under_its_own_path(bundled):
         assert {sample.document for sample in draw(corpus, [record], 4000)} == {"fancysets.py"}
 
 
-def test_a_checkpoint_records_its_text():
+def test_a_sweep_of_books_avoids_the_joined_file_that_its_model_was_trained_on(capsys):
     Path("all.txt").write_text("".join(BOOKS), "cp1252")
     folder = ropebench.train(**TINY | {"steps": 1}, corpus="all.txt", encoding="cp1252")
-    record = json.loads((folder / "training.json").read_text())
-    assert {sample.document for sample in draw(corpus_of(*BOOKS), [record])} == {"doc10", "doc11"}
+    Path("books").mkdir()
+    for number, book in enumerate(BOOKS):
+        Path("books", f"{number:02}.txt").write_text(book, "utf-8")
+    ropebench.sweep(model=folder, corpus="books", methods="yarn", lengths=64, tasks="text", samples=3, device="cpu")
+    assert "Used: 10.txt, 11.txt." in capsys.readouterr().err
 
 
 def test_training_can_take_only_a_part_of_an_endless_corpus():

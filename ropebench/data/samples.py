@@ -224,7 +224,8 @@ class Sampler:
         if (first := next(spans, None)) is None:
             return
         short_texts.clear()
-        if self._copies.is_new(document) and (new := self._next_new(chain([first], spans))) is not None:
+        is_new = self._copies.is_new(self.used[document.name])
+        if is_new and (new := self._next_new(chain([first], spans))) is not None:
             yield document.name, new, spans
         else:
             self._copied += 1

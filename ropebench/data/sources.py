@@ -212,7 +212,8 @@ class _Reader:
             reasons = " ".join(map(str, skipped[:MAX_NAMED_SOURCES]))
             raise UsageError(f"{part.path} has no file to read. {reasons}")
         else:
-            raise UsageError(f"{part.path} " + ("matches no text." if part.kind == "glob" else "is empty."))
+            empty = f"is empty: it holds no text, and no record with any in the field {self.text_field!r}"
+            raise UsageError(f"{part.path} {'matches no text' if part.kind == 'glob' else empty}.")
 
     def _log(self, skipped: list[UsageError]) -> None:
         """A corpus is read more than once, and each file is named only the first time."""
