@@ -11,6 +11,7 @@ from ropebench.files import read_json
 from ropebench.models import configs, gguf_files
 from ropebench.models.configs import CONFIG, GGUF
 
+PURPOSE = "Downloading a model"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json", "spiece.model")
@@ -142,7 +143,7 @@ def _download(source: str) -> tuple[Path, str | None, str]:
             path = Path(hub.hf_hub_download(f"{owner}/{repository}", file, revision=revision or None))
             return path, revision or None, path.parents[file.count("/")].name
         patterns = {"allow_patterns": SMALL_FILES, "ignore_patterns": NESTED_FILES}
-        with _no_bars(hub):
+        with _no_bars():
             folder = Path(hub.snapshot_download(name, revision=revision or None, **patterns))
     return folder, revision or None, folder.name
 
@@ -152,28 +153,31 @@ def _download_weights(found: Source, names: list[str]) -> None:
         for name in (name for name in names if not (found.folder / name).exists()):
             try:
                 hub.hf_hub_download(found.location.partition("@")[0], name, revision=found.commit)
-            except hub.errors.RemoteEntryNotFoundError:
+            except require("huggingface_hub.errors", PURPOSE).RemoteEntryNotFoundError:
                 raise no_safetensors(found.location, name) from None
 
 
 @contextmanager
-def _no_bars(hub: Any) -> Iterator[None]:
-    shown = not hub.utils.are_progress_bars_disabled()
+def _no_bars() -> Iterator[None]:
+    utils = require("huggingface_hub.utils", PURPOSE)
+    shown = not utils.are_progress_bars_disabled()
     if shown:
-        hub.utils.disable_progress_bars()
+        utils.disable_progress_bars()
     try:
         yield
     finally:
         if shown:
-            hub.utils.enable_progress_bars()
+            utils.enable_progress_bars()
 
 
 @contextmanager
 def _fetching(source: str) -> Iterator[Any]:
     """Yield the Hub's client, and turn its failures into one message."""
-    hub = require("huggingface_hub", "Downloading a model")
-    errors = require("huggingface_hub.errors", "Downloading a model")
-    unreachable = "It is not in the cache, and the Hub cannot be reached. Check the network, and HF_HUB_OFFLINE."
+    hub = require("huggingface_hub", PURPOSE)
+    errors = require("huggingface_hub.errors", PURPOSE)
+    unreachable = (
+        "It is not in the cache, and the Hub is out of reach or refused. Check the network and HF_HUB_OFFLINE."
+    )
     advice = {
         errors.GatedRepoError: "It is gated: accept its terms on the Hub, and run `hf auth login`.",
         errors.RevisionNotFoundError: "It has no such revision.",
