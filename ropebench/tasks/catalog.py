@@ -7,12 +7,22 @@ from ropebench.errors import UsageError, choose
 from ropebench.models.model import Model
 from ropebench.options import Listed, split
 from ropebench.rope.catalog import parse_options
+from ropebench.tasks.key_tokens import KeyTokens
 from ropebench.tasks.needle import DEPTHS, NeedleTask
 from ropebench.tasks.passkey import Passkey
+from ropebench.tasks.qa import QA
+from ropebench.tasks.ruler import Ruler
 from ropebench.tasks.task import Task
 from ropebench.tasks.text import Text
 
-TASKS: dict[str, type[Task]] = {"text": Text, "needle": NeedleTask, "passkey": Passkey}
+TASKS: dict[str, type[Task]] = {
+    "text": Text,
+    "needle": NeedleTask,
+    "passkey": Passkey,
+    "key-tokens": KeyTokens,
+    "ruler": Ruler,
+    "qa": QA,
+}
 
 
 @dataclass(frozen=True)
@@ -36,7 +46,8 @@ def parse_tasks(listed: Listed) -> list[TaskSpec]:
         name, _, written = text.partition(":")
         name = choose("task", name.replace("_", "-"), TASKS)
         kind = TASKS[name]
-        options = parse_options(kind, name, written, skip=[field.name for field in fields(Task)])
+        not_options = [field.name for field in fields(kind) if field in fields(Task) or not field.repr]
+        options = parse_options(kind, name, written, skip=not_options)
         for spelling, values in kind.variants(options).items():
             specs[name + spelling] = TaskSpec(name + spelling, kind, values)
     if not specs:

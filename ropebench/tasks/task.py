@@ -23,7 +23,10 @@ Scores = dict[str, tuple[float | Sequence[float], float | Sequence[float]]]
 
 @dataclass(frozen=True, eq=False)
 class Task(ABC):
-    """A subclass's own fields are its options. Unless it says otherwise, it measures accuracy and loss per token."""
+    """Unless a subclass says otherwise, it measures accuracy and loss per token.
+
+    Its own fields are its options, but for those with `repr=False`.
+    """
 
     model: Model
     seed: int
