@@ -19,17 +19,24 @@ if TYPE_CHECKING:
     from ropebench.kernels.inputs import Placement as Placement
     from ropebench.kernels.rotation import apply_rope as apply_rope
     from ropebench.models.backend import Probe as Probe
+    from ropebench.models.backend import Questions as Questions
     from ropebench.models.explanation import explain as explain
     from ropebench.models.generation import generate as generate
+    from ropebench.models.lm_eval import lm_eval_model as lm_eval_model
     from ropebench.models.rotary import RotaryEmbedding as RotaryEmbedding
     from ropebench.plotting import plot as plot
+    from ropebench.plugins import load_plugin as load_plugin
     from ropebench.plugins import register as register
+    from ropebench.results.compare import compare as compare
     from ropebench.results.records import Metric as Metric
     from ropebench.rope.catalog import parse_method as parse_method
     from ropebench.rope.encoding import Encoding as Encoding
     from ropebench.rope.encoding import alibi as alibi
     from ropebench.rope.geometry import Geometry as Geometry
     from ropebench.rope.method import Method as Method
+    from ropebench.tasks.questions import Puzzle as Puzzle
+    from ropebench.tasks.questions import Question as Question
+    from ropebench.tasks.questions import QuestionTask as QuestionTask
     from ropebench.tasks.task import Task as Task
     from ropebench.training.train import train as train
 
@@ -44,17 +51,20 @@ _MODULES = {
     "kernels.attention": ("attention",),
     "kernels.inputs": ("KVCache", "Placement"),
     "kernels.rotation": ("apply_rope",),
-    "models.backend": ("Probe",),
+    "models.backend": ("Probe", "Questions"),
     "models.explanation": ("explain",),
     "models.generation": ("generate",),
+    "models.lm_eval": ("lm_eval_model",),
     "models.rotary": ("RotaryEmbedding",),
-    "plugins": ("register",),
+    "plugins": ("load_plugin", "register"),
     "plotting": ("plot",),
+    "results.compare": ("compare",),
     "results.records": ("Metric",),
     "rope.catalog": ("parse_method",),
     "rope.encoding": ("Encoding", "alibi"),
     "rope.geometry": ("Geometry",),
     "rope.method": ("Method",),
+    "tasks.questions": ("Puzzle", "Question", "QuestionTask"),
     "tasks.task": ("Task",),
     "training.train": ("train",),
 }

@@ -8,6 +8,8 @@ from ropebench.errors import UsageError
 
 MAX_LENGTH = 16 * 1024 * 1024
 MAX_LENGTHS = 1024
+# A smaller number before a comma and three digits is more likely the thousands of a length.
+MIN_LISTED_LENGTH = 32
 
 Listed = str | float | Iterable[str | float]
 
@@ -32,6 +34,14 @@ def parse_length(value: str | float, option: str = "length") -> int:
 def parse_lengths(value: Listed, option: str = "--lengths") -> list[int]:
     """Sorted lengths from a list of sizes, doubling ranges (2k..32k) and stepped ranges (2k..8k:1k)."""
     lengths: set[int] = set()
+    for match in re.finditer(r"(?<![\w.])(?=(\d{1,3}(?:,\d{3})+)(?!\w))", value) if isinstance(value, str) else ():
+        groups = match[1].split(",")
+        for joined in (int("".join(groups[:count])) for count in range(2, min(len(groups), 3) + 1)):
+            if joined % 1024 == 0 or int(groups[0]) < MIN_LISTED_LENGTH or groups[1].startswith("0"):
+                raise UsageError(
+                    f"{option}: do you mean {joined}? Commas separate lengths, so write a length without one. "
+                    "If you do mean several, put a space after the comma."
+                )
     for item in split(value):
         lengths.update(_expand(item, option)[: MAX_LENGTHS + 1])
     if not 0 < len(lengths) <= MAX_LENGTHS:
@@ -61,6 +71,16 @@ def format_number(value: float) -> str:
     plain = repr(float(value)).removesuffix(".0")
     short = re.sub(r"\.?0*e\+0?", "e", f"{value:e}")
     return short if value >= 1e4 and float(short) == value and len(short) < len(plain) else plain
+
+
+def as_argument(path: object) -> str:
+    """A path that no command takes for an option."""
+    return f"./{path}" if str(path).startswith("-") else str(path)
+
+
+def file_names_only(label: str) -> str:
+    """With the folders of a `file=` option left out, for what is shared with others."""
+    return re.sub(r"(?<=file=)[^#]*[/\\]", "", label)
 
 
 def parse_number(text: str | float, option: str) -> float:

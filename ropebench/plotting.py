@@ -5,17 +5,19 @@ from pathlib import Path
 
 from ropebench.errors import UsageError
 from ropebench.kernel_bench import report
+from ropebench.options import Listed, split
 from ropebench.report.plots import draw_sweep, draw_training
-from ropebench.results.records import RUN
+from ropebench.results.records import find_runs
 
 
-def plot(folder: str | Path, *, model: str | None = None) -> list[Path]:
-    """Write each run's plots (PNG and SVG), report.html and summary.tex into its own folder, and return their paths.
+def plot(folder: str | Path, *, model: str | None = None, series: Listed | None = None) -> list[Path]:
+    """Write each run's plots, report.html and LaTeX tables into its own folder, and return their paths.
 
-    A folder of checkpoints gets a plot of their training. `model` names a model whose own plots are wanted.
+    A folder of checkpoints gets a plot of their training. `model` names a model whose own plots are wanted, and
+    `series` the settings or models to draw.
     """
-    root = Path(folder)
-    jobs = [partial(draw_sweep, path.parent, model) for path in sorted(root.rglob(RUN))]
+    root = Path(folder).expanduser()
+    jobs = [partial(draw_sweep, each, model, split(series or ())) for each in find_runs(root)]
     jobs += [partial(report.draw, path.parent) for path in sorted(root.rglob(report.FACTS))]
     if not jobs:
         return draw_training(root)

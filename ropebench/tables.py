@@ -70,14 +70,18 @@ def markdown(sections: Iterable[Section]) -> str:
     return "\n\n".join(parts) + "\n"
 
 
+def latex_text(text: str) -> str:
+    return printable(text).translate(str.maketrans(LATEX))
+
+
 def latex(sections: Iterable[Section]) -> str:
     """The tables alone, for `\\input` in a document that uses booktabs and longtable."""
-    escapes, lines = str.maketrans(LATEX), [r"% Needs \usepackage{booktabs,longtable}"]
+    lines = [r"% Needs \usepackage{booktabs,longtable}"]
     for section in sections:
         for table in (block for block in section.blocks if not isinstance(block, str) and block.size):
-            headings, *body = (" & ".join(cell.translate(escapes) for cell in row) + r" \\" for row in rows(table))
+            headings, *body = (" & ".join(map(latex_text, row)) + r" \\" for row in rows(table))
             lines += ["", rf"\begin{{longtable}}{{{'l' * table.shape[1]}}}"]
-            lines += [rf"\caption{{{printable(section.title).translate(escapes)}}} \\", r"\toprule", headings]
+            lines += [rf"\caption{{{latex_text(section.title)}}} \\", r"\toprule", headings]
             lines += [r"\midrule", r"\endhead", *body, r"\bottomrule", r"\end{longtable}"]
     return "\n".join(lines) + "\n"
 

@@ -40,5 +40,5 @@ def test_transformers_gives_the_same_perplexity(bundled, length):
     samples = default_samples(bundled, length, 1)
     for setting, rope in parameters.items():
         overrides = {"rope_parameters": rope, "max_position_embeddings": 8192}
-        expected = transformers_perplexity(BUNDLED, overrides, samples, length, 512)
+        expected = transformers_perplexity(BUNDLED, overrides, samples, length, 1024)
         assert value(summary, setting, length) == pytest.approx(expected, rel=1e-4)

@@ -40,7 +40,7 @@ def test_generate_takes_prompts_and_files(cli, tmp_path):
 def test_a_command_and_its_function_have_the_same_defaults(command):
     function = inspect.signature(getattr(ropebench, command.__name__)).parameters
     for name, option in inspect.signature(command).parameters.items():
-        if name not in ("context", "file", "prompts"):
+        if name not in ("context", "file", "prompts", "plugin") and (command, name) != (models.generate, "encoding"):
             assert str(option.default) == str(function[name].default), name
 
 

@@ -33,7 +33,8 @@ def test_a_published_cell_computed_again_has_its_keys_and_its_numbers():
     published = load_run(ROOT / "results" / "published" / "default")
     if published.header.machines[0].versions["sympy"] != sympy.__version__:
         pytest.skip("another SymPy gives other samples")
-    ropebench.sweep(methods="yarn", lengths="4k", span="32k", samples=2, device="cpu", out="run")
+    protocol = {"targets": published.header.settings.targets, "needles": published.header.settings.needles}
+    ropebench.sweep(methods="yarn", lengths="4k", span="32k", samples=2, **protocol, device="cpu", out="run")
     old, new = (run.cells["bundled", "yarn", 4096] for run in (published, load_run(Path("run"))))
     assert new.results.keys() == old.results.keys()
     for task, results in new.results.items():

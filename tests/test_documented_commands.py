@@ -9,7 +9,6 @@ import pytest
 from helpers import ROOT, random_model, write_books, write_text
 
 SHORT = "--trained-length 256 --samples 1 --device cpu"
-# Of an option that is given twice, the last counts.
 SMALLER = {
     "sweep": f"--lengths 256,512 {SHORT}",
     "search": f"--length 512 --budget 10 --start yarn --factors 2 {SHORT}",
@@ -21,6 +20,12 @@ SMALLER = {
     "kernel-bench": "--work rotation --lengths 64 --head-dims 64 --heads 4 --dtypes float32 --device cpu",
 }
 DOWNLOADS = r"EleutherAI/pythia-70m|HuggingFaceTB/SmolLM2-135M"
+
+
+def overridden(command, options):
+    for name in re.findall(r"--[\w-]+", options):
+        command = re.sub(rf" {name} \S+", "", command)
+    return shlex.split(f"{command} {options}")
 
 
 def commands(page):
@@ -43,5 +48,5 @@ def test_the_commands_run(page, cli, monkeypatch):
         for published in re.findall(r"results/published/[\w-]+", command):
             shutil.copytree(ROOT / published, published)
         smaller = next((words for start, words in SMALLER.items() if command.startswith(start)), "")
-        status, _, errors = cli(*shlex.split(f"{re.sub(DOWNLOADS, 'llama', command)} {smaller}"))
+        status, _, errors = cli(*overridden(re.sub(DOWNLOADS, "llama", command), smaller))
         assert status == 0, f"{command}\n{errors}"

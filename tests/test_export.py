@@ -60,7 +60,7 @@ def test_vllm(run):
 
 
 def test_sglang_gets_the_attention_factor_as_a_multiplier(run, monkeypatch):
-    monkeypatch.setattr("ropebench.results.verdict.Verdict.pick", lambda verdict, cells: cells[0])
+    monkeypatch.setattr("ropebench.results.verdict.Verdict.best", lambda verdict, cells: cells[0])
     parameters = rope(run, "sglang", "yarn:attention_factor=1.5")
     assert parameters["attn_factor"] * (1 + 0.1 * math.log(parameters["factor"])) == pytest.approx(1.5)
 

@@ -12,7 +12,7 @@ from ropebench.tasks.catalog import TASKS
 
 # Each may import those before it.
 ORDER = [
-    *("errors", "terminal", "files", "options", "tables", "distributed"),
+    *("errors", "terminal", "files", "outputs", "options", "tables", "distributed"),
     *("rope", "kernels", "data", "results", "models", "tasks", "evaluation", "engines", "report"),
     *("factor_search", "training", "analysis", "kernel_bench", "plotting", "plugins", "cli"),
 ]
@@ -47,7 +47,7 @@ def test_a_task_with_its_own_metric_shows_in_the_table_the_plots_and_the_verdict
 
     with monkeypatch.context() as patch:
         patch.setitem(TASKS, "stamina", Stamina)
-        ropebench.sweep(**SMALL, methods="none", tasks="text,stamina", out="run")
+        ropebench.sweep(**SMALL | {"samples": 3}, methods="none", tasks="text,stamina", out="run")
     ropebench.plot("run")  # Without the task's code.
     assert pd.read_csv("run/summary.csv").query("metric == 'stamina' and setting == 'none'").value.tolist() == [4, 2]
     assert all("stamina" in Path("run", name).read_text() for name in ("summary.md", "overview.svg", "report.html"))

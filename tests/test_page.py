@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from helpers import SMALL, write_text
+from helpers import SMALL, write_books
 
 import ropebench
 from ropebench import tables
@@ -36,8 +36,8 @@ class Page(HTMLParser):
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("page")
-    model, corpus = shutil.copytree(BUNDLED, folder / NAME), write_text(folder / f"{NAME}.txt")
-    ropebench.sweep(**SMALL, model=model, corpus=corpus, out=folder / "run")
+    model, corpus = shutil.copytree(BUNDLED, folder / NAME), write_books(folder / f"{NAME}.txt", 8)
+    ropebench.sweep(**SMALL | {"samples": 8}, model=model, corpus=corpus, out=folder / "run")
     ropebench.plot(folder / "run")
     return folder / "run"
 
@@ -46,7 +46,7 @@ def test_the_page_is_whole_and_stands_alone(run):
     page = Page(run / "report.html")
     text, sources = " ".join(page.text), [given["src"] for tag, given in page.tags if tag == "img"]
     assert all(part in text for part in ("Effective length", "vllm serve MODEL_DIR", "Protocol", "Provenance", "torch"))
-    assert len(sources) == 5 and all(source.startswith("data:") for source in sources)
+    assert len(sources) == 6 and all(source.startswith("data:") for source in sources)
     assert not {"script", "link", "a", "iframe"} & {tag for tag, _ in page.tags}
     assert f"{NAME} on {NAME}.txt" in text and str(run.parent) not in text
 

@@ -155,7 +155,15 @@ def test_a_folder_of_models_gives_one_table_with_pooled_seeds_and_statuses(grid)
     row = pooled.loc["alibi", "none", 64, "perplexity"]
     assert [row.value, row.least, row.most, row.seeds] == pytest.approx([math.prod(seeds) ** 0.5, *sorted(seeds), 2])
     assert len(summary.sections(load_run(Path("run")))) == 1
-    assert {path.stem for path in ropebench.plot("run")} == {"models", "training", "summary", "report"}
+    assert {path.stem for path in ropebench.plot("run")} == {
+        "models",
+        "models-2",
+        "models-3",
+        "training",
+        "summary",
+        "paper",
+        "report",
+    }
     assert any(path.stem.startswith("spectrum") for path in ropebench.plot("run", model="p-rope-1e4-seed1"))
     with pytest.raises(UsageError, match="cannot run none exactly"):
         ropebench.export("run", 64, "transformers", model="p-rope-1e4-seed0", method="none")
@@ -190,7 +198,7 @@ def test_a_fine_tuned_checkpoint_records_its_scaling(bundled, method, recorded):
     tuned = value(both[both.model == folder.name], "none", 3072)
     assert tuned == pytest.approx(value(both[both.model == "bundled"], f"{method} x1.5", 3072), rel=1e-4)
     assert tuned == pytest.approx(
-        transformers_perplexity(folder, {}, default_samples(bundled, 3072, 1), 3072, 512), rel=1e-3
+        transformers_perplexity(folder, {}, default_samples(bundled, 3072, 1), 3072, 1024), rel=1e-3
     )
     if method == "yarn":
         assert Path("run/fine-tuning.png") in ropebench.plot("run")

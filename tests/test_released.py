@@ -43,18 +43,38 @@ def test_a_run_folder_opens_with_the_same_values(name):
 
 
 def test_its_sweep_is_repeated_with_no_pass_and_then_extended(passes):
-    assert_same_values(ropebench.sweep(**SWEEP, tasks="text,needle,passkey", out=copy("sweep")), "sweep")
+    assert_same_values(ropebench.sweep(**SWEEP, out=copy("sweep")), "sweep")
     assert passes == []
     extended = ropebench.sweep(**SWEEP | {"methods": "ntk"}, out="sweep")
     assert_same_values(extended, "sweep")
     assert len(passes) == 3 * 3 and "ntk" in set(extended.setting)
 
 
-def test_its_search_is_repeated_with_the_same_table_and_exports():
+def test_its_folder_is_found_and_extended_under_its_own_targets_and_needles(passes):
+    """0.2.0 scored 512 tokens and 8 needles at 2k, and named the folder after its settings."""
+    folder = Path(shutil.copytree(RELEASED / "default-name", "results"))
+    (name,) = (path.name for path in folder.iterdir())
+    table = ropebench.sweep(methods="none", lengths="2k", samples=2, device="cpu")
+    assert Path(table.attrs["folder"]).name == name and len(passes) == 2 and set(table.samples) == {2}
+    assert (load_run(folder / name).header.settings.targets, load_run(folder / name).header.settings.needles) == (
+        512,
+        8,
+    )
+
+
+def test_its_passkeys_are_kept_apart_when_the_task_runs_again():
+    table = ropebench.sweep(**SWEEP, tasks="passkey", out=copy("sweep"))
+    assert {"passkey", "passkey_nll"} < set(table.metric)
+    old = table[~table.metric.isin(["passkey", "passkey_nll"])]
+    assert_same_values(old.assign(metric=old.metric.str.replace("passkey-0.2", "passkey")), "sweep")
+
+
+def test_its_search_is_repeated_with_the_same_table_and_exports(passes):
     write_books(Path("books"), 6)
     result = ropebench.search(**SEARCH, corpus="books", device="cpu", out=copy("search"))
     old, new = (json.loads(path.read_text()) for path in (RELEASED / "search" / "best.json", result.table))
     assert new["long_factor"] == pytest.approx(old["long_factor"], rel=1e-3)
+    assert new.keys() == old.keys() and passes == []
     assert json.loads(ropebench.export(result.table, 512, "transformers").text)["rope_parameters"]["long_factor"]
 
 

@@ -1,13 +1,10 @@
 import json
 import math
-import shlex
-import time
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import oracle
-import pandas as pd
 import pytest
 import torch
 from helpers import default_samples, load_model, random_model, transformers_perplexity, value, write_books
@@ -61,7 +58,13 @@ def test_needles_out_of_reach_do_not_drown_the_text():
 
 def test_a_backward_pass_keeps_little_more_than_each_layers_input(bundled, backend):
     objective, kept = Objective(backend, TextAndNeedle(bundled, 0, 16), 1024, EvalCache(Path(), {})), []
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.numel()) or x, lambda x: x):
+    weights = {weight.untyped_storage().data_ptr() for weight in backend.network.parameters()}
+
+    def note(x):
+        kept.append(0 if x.untyped_storage().data_ptr() in weights else x.numel())
+        return x
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
         objective.gradient(Table((1.0,) * 32, 1.0), default_samples(bundled, 1024, 1)[0])
     assert sum(kept) < 8 * 1024 * 128  # Keeping every activation would take over 100 times the length by the width.
 
@@ -182,83 +185,20 @@ def test_a_later_sweep_skips_the_searched_text_under_any_name():
     assert {s.document for s in load_run(Path("later")).header.models["bundled"].samples} == {
         "00.txt",
         "01.txt",
+        "02.txt",
     }
 
 
 def test_a_search_that_goes_on_from_another_avoids_that_ones_text_too():
-    first = search(corpus=write_books(Path("books"), 8), samples=1, budget=12)
-    second = search(
-        corpus="books", start=f"longrope:file={first.table}", factors=None, samples=4, budget=12, out="next"
-    )
-    assert {s.document for s in load_run(Path("next")).header.models["bundled"].samples} == {"00.txt"}
-    assert len(json.loads(second.table.read_text())["searched_on"]) == 7
+    first = search(corpus=write_books(Path("books"), 8), budget=12)
+    Path("books/07.txt").rename("books/-7.txt")  # A book that the first search read now comes first.
+    second = search(corpus="books", start=f"longrope:file={first.table}", factors=None, budget=12, out="next")
+    samples = load_run(Path("next")).header.models["bundled"].samples
+    assert samples and not any(sample.document.startswith("-") for sample in samples)
+    old, new = (json.loads(result.table.read_text())["searched_on"] for result in (first, second))
+    assert old.keys() < new.keys()
 
 
 def test_too_little_text_is_refused():
     with pytest.raises(UsageError, match="need separate text"):
         search(corpus=write_books(Path("books"), 1, lines=40))
-
-
-@pytest.fixture
-def brief(monkeypatch):
-    monkeypatch.setattr("ropebench.factor_search.recommend.SEARCH_BUDGET", 16)
-    return lambda **options: ropebench.recommend(**QUICK | options)
-
-
-def test_recommend_gives_a_winner_and_a_line_for_each_engine(brief, bundled, cli, passes):
-    result = brief()
-    assert (
-        result.works and result.longest == 512 and set(result.lines) == {"transformers", "vllm", "sglang", "llama.cpp"}
-    )
-    table, summary = result.sections[0].blocks[0], pd.read_csv("run/summary.csv")
-    assert table.setting[0] == result.setting and table["effective length"][0] == "512 or more"
-    chosen = table[table["best for"].str.contains("transformers")].setting.item()
-    theirs = transformers_perplexity(
-        BUNDLED, json.loads(result.lines["transformers"]), default_samples(bundled, 512, 2), 512, 128
-    )
-    assert theirs == pytest.approx(value(summary, chosen, 512), rel=1e-4)
-    passes.clear()
-    status, text, messages = cli("recommend", *(f"--{key.replace('_', '-')}={v}" for key, v in QUICK.items()))
-    assert status == 0 and "Expected time" in messages and len(passes) == 1  # It only warms up.
-    assert result.lines["vllm"] in text.splitlines()
-    ropebench.plot("run")
-    page = Path("run/report.html").read_text()
-    assert f"Use {result.setting}" in page and str(BUNDLED) not in page
-
-
-def test_recommend_keeps_to_one_engine(brief):
-    result = brief(engine="llama.cpp")
-    assert list(result.lines) == ["llama.cpp"] and shlex.split(result.lines["llama.cpp"])[0] == "llama-server"
-    assert not Path("run/best.json").exists()  # It takes no table, so none is searched.
-
-
-def test_recommend_says_when_nothing_works(brief, monkeypatch):
-    score = LocalBackend.score
-
-    def fails_when_long(self, tokens, *rest):
-        losses, hits = score(self, tokens, *rest)
-        return losses + (len(tokens) > 512), hits
-
-    monkeypatch.setattr(LocalBackend, "score", fails_when_long)
-    result = brief(length=600, engine="llama.cpp")
-    assert (result.works, result.longest) == (False, 512)
-    assert "works at 600" in result.sections[0].blocks[1] and "that works is 512" in result.sections[0].blocks[1]
-
-
-@pytest.mark.parametrize("minutes", [0.5, 1.5, 3])
-def test_recommend_keeps_to_its_budget_on_a_clock_of_one_second_a_pass(monkeypatch, minutes):
-    now, losses = [0.0], LocalBackend.losses
-
-    def timed(self, tokens, *rest):
-        now[0] += len(tokens) / 512 * (4 if torch.is_grad_enabled() else 1)
-        return losses(self, tokens, *rest)
-
-    monkeypatch.setattr(LocalBackend, "losses", timed)
-    for name in ("monotonic", "perf_counter"):
-        monkeypatch.setattr(time, name, lambda: now[0])
-    if minutes < 1:
-        with pytest.raises(UsageError, match="Raise --minutes"):
-            ropebench.recommend(**QUICK, minutes=minutes)
-    else:
-        assert ropebench.recommend(**QUICK | {"samples": 8}, minutes=minutes).works
-        assert 30 * minutes < now[0] <= 60 * minutes

@@ -99,7 +99,7 @@ def picture(prepared: Prepared, settings: list[Setting], length: int, count: int
     skipped = [f"{s.label}: {status}." for s in settings if (status := s.unsupported_reason(model, length))]
     if not (settings := [setting for setting in settings if not setting.unsupported_reason(model, length)]):
         raise UsageError(f"{model.name} can run none of these at {format_length(length)}. {' '.join(skipped)}")
-    samples, tables = prepared.draw(length, count), []
+    samples, tables = prepared.sampler(length, count)(count), []
     with progress(len(settings)) as advance:
         for setting in settings:
             tables.append(

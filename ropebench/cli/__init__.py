@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from ropebench import __version__
-from ropebench.cli import kernels, models, sweeps, tuning
+from ropebench.cli import kernels, models, shared, sweeps, tuning
 from ropebench.errors import UsageError, is_out_of_memory
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -15,6 +15,7 @@ for command in (
     tuning.recommend,
     tuning.search,
     sweeps.plot,
+    sweeps.compare,
     sweeps.export,
     sweeps.methods,
     models.explain,
@@ -23,7 +24,7 @@ for command in (
     models.generate,
     kernels.kernel_bench,
 ):
-    app.command()(command)
+    app.command(cls=shared.Command)(command)
 
 
 def _print_version(asked: bool) -> None:

@@ -8,6 +8,7 @@ import typer
 
 from ropebench.cli import shared
 from ropebench.cli.shared import option
+from ropebench.options import as_argument
 
 
 def sweep(
@@ -18,6 +19,8 @@ def sweep(
     ] = None,
     corpus: shared.Corpus = None,
     field: shared.Field = "text",
+    encoding: shared.Encoding = None,
+    pack: shared.Pack = False,
     methods: Annotated[
         str, option("LIST", "See `ropebench methods`. The controls none and crop are always added.")
     ] = "ntk,yarn",
@@ -30,17 +33,22 @@ def sweep(
     factors: Annotated[
         str, option("LIST", "auto is length / trained length. A number holds at every length.")
     ] = "auto",
-    tasks: Annotated[str, option("LIST", "Any of text, needle and passkey.")] = "text,needle",
-    samples: Annotated[int, option("N", "Spans of text to score.")] = 6,
-    targets: Annotated[
-        str | None, option("N", "Scored tokens at each span's end.", "512, or half the shortest length")
-    ] = None,
+    tasks: Annotated[
+        str, option("LIST", "Any of text, needle, passkey, key-tokens, ruler and qa:file=F.")
+    ] = "text,needle",
+    samples: Annotated[int | None, option("N", "Exactly so many spans for every cell.", "added where needed")] = None,
+    minutes: shared.Minutes = None,
+    targets: Annotated[str | None, option("N", "Scored tokens at each span's end.", "half the shortest input")] = None,
+    needles: Annotated[int | None, option("N", "Needles in an input.", "8 for each 1k of the shortest")] = None,
     span: Annotated[str | None, option("N", "Tokens in a sample.", "the longest length")] = None,
+    no_chat: Annotated[bool, typer.Option("--no-chat", help="Ask questions without the chat template.")] = False,
+    log_samples: Annotated[bool, typer.Option("--log-samples", help="Write each question to samples.jsonl.")] = False,
     trained_length: shared.TrainedLength = None,
     kernel: shared.Kernel = "auto",
     device: shared.Device = None,
     dtype: shared.Dtype = None,
     seed: shared.Seed = 0,
+    plugin: shared.Plugin = None,
     out: shared.Out = None,
 ) -> None:
     """Measure perplexity and retrieval over methods and lengths."""
@@ -51,22 +59,38 @@ def sweep(
     from ropebench.terminal import log
 
     with distributed.joined():
-        folder = ropebench.sweep(**context.params).attrs["folder"]
+        folder = ropebench.sweep(**shared.keywords(context)).attrs["folder"]
         if distributed.world.is_rank_zero:
             tables.show(summary.sections(load_run(Path(folder))))
-        log(f"Saved. Draw it with: ropebench plot {shlex.quote(folder)}")
+        log(f"Saved. Draw it with: ropebench plot {shlex.quote(as_argument(folder))}")
 
 
 def plot(
     folder: Annotated[Path, typer.Argument(metavar="DIR")] = Path("results"),
     model: Annotated[str | None, option("NAME", "In a run of many models, also draw this one's own.", False)] = None,
+    series: Annotated[str | None, option("LIST", "The settings or models to draw.", "all")] = None,
 ) -> None:
     """Draw every run in or below a folder, and write its report.html."""
     import ropebench
     from ropebench.terminal import printable
 
-    for path in ropebench.plot(folder, model=model):
+    for path in ropebench.plot(folder, model=model, series=series):
         print(printable(str(path)))
+
+
+def compare(
+    context: typer.Context,
+    folder: Annotated[Path, typer.Argument(metavar="DIR")],
+    first: Annotated[str, typer.Argument(metavar="SETTING")],
+    second: Annotated[str, typer.Argument(metavar="SETTING")],
+    length: Annotated[str | None, option("N", "Only this length.", "all")] = None,
+    model: Annotated[str | None, option("NAME", "Which model, if the run has several.", False)] = None,
+) -> None:
+    """Give the paired difference of two settings, with its interval and p-value."""
+    import ropebench
+    from ropebench import tables
+
+    tables.show(ropebench.compare(**shared.keywords(context)).attrs["sections"])
 
 
 def export(
@@ -81,7 +105,7 @@ def export(
     import ropebench
     from ropebench.terminal import log, printable
 
-    result = ropebench.export(**context.params)
+    result = ropebench.export(**shared.keywords(context))
     print(printable(result.text))
     for note in result.notes:
         log(note)
@@ -123,10 +147,13 @@ def decay(
     model: Annotated[str | None, option("NAME|DIR", "Measure inside this model, or `bundled`.", "none")] = None,
     corpus: shared.Corpus = None,
     field: shared.Field = "text",
+    encoding: shared.Encoding = None,
+    pack: shared.Pack = False,
     samples: Annotated[int, option("N", "With a model: spans of text to read.")] = 4,
     kernel: shared.Kernel = "auto",
     device: shared.Device = None,
     dtype: shared.Dtype = None,
+    plugin: shared.Plugin = None,
     out: shared.Out = None,
 ) -> None:
     """Show how attention depends on distance: in theory, or inside a model."""
@@ -134,6 +161,6 @@ def decay(
     from ropebench import tables
     from ropebench.terminal import log
 
-    result = ropebench.decay(**context.params)
+    result = ropebench.decay(**shared.keywords(context))
     tables.show(result.sections)
     log(f"The curves and their plot are in {result.folder}.")

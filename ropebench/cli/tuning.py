@@ -7,6 +7,7 @@ import typer
 
 from ropebench.cli import shared
 from ropebench.cli.shared import option
+from ropebench.options import as_argument
 
 Length = Annotated[str, option("N", "The length to serve, such as 16k.")]
 Samples = Annotated[int, option("N", "Held-out spans for the final report.")]
@@ -18,6 +19,8 @@ def search(
     model: shared.Model = None,
     corpus: shared.Corpus = None,
     field: shared.Field = "text",
+    encoding: shared.Encoding = None,
+    pack: shared.Pack = False,
     strategy: Annotated[str, option("gradient|evolution|greedy", "How to search.")] = "gradient",
     budget: Annotated[int, option("N", "Forward passes to spend. A gradient counts as 4.")] = 160,
     start: Annotated[str, option("LIST", "Methods. The search starts from the best of them.")] = "yarn,ntk",
@@ -29,20 +32,20 @@ def search(
     device: shared.Device = None,
     dtype: shared.Dtype = None,
     seed: shared.Seed = 0,
+    plugin: shared.Plugin = None,
     out: shared.Out = None,
 ) -> None:
     """Find per-pair factors that beat the formulas. Repeat the command to resume."""
     import ropebench
     from ropebench import tables
-    from ropebench.report import search_report
     from ropebench.results import summary
     from ropebench.results.records import load_run
     from ropebench.terminal import log
 
-    table = ropebench.search(**context.params).table
-    run = load_run(table.parent)
-    tables.show(summary.sections(run))
-    log(search_report.usage(table, run.header.settings.span))
+    result = ropebench.search(**shared.keywords(context))
+    tables.show(summary.sections(load_run(result.table.parent)))
+    sweep, export = result.commands
+    log(f"Saved. Use it with: {sweep}\nor: {export}")
 
 
 def recommend(
@@ -51,14 +54,17 @@ def recommend(
     model: shared.Model = None,
     corpus: shared.Corpus = None,
     field: shared.Field = "text",
+    encoding: shared.Encoding = None,
+    pack: shared.Pack = False,
     engine: Annotated[str | None, option("transformers|vllm|sglang|llama.cpp", "Only what it can run.", "any")] = None,
-    minutes: Annotated[float | None, option("M", "A time budget.", "none")] = None,
-    samples: Samples = 8,
+    minutes: shared.Minutes = None,
+    samples: Annotated[int | None, option("N", "Exactly so many to confirm on.", "added where needed")] = None,
     trained_length: shared.TrainedLength = None,
     kernel: shared.Kernel = "auto",
     device: shared.Device = None,
     dtype: shared.Dtype = None,
     seed: shared.Seed = 0,
+    plugin: shared.Plugin = None,
     out: shared.Out = None,
 ) -> None:
     """Say which setting to serve a model with at a length, if any works."""
@@ -66,6 +72,6 @@ def recommend(
     from ropebench import tables
     from ropebench.terminal import log
 
-    result = ropebench.recommend(**context.params)
+    result = ropebench.recommend(**shared.keywords(context))
     tables.show(result.sections)
-    log(f"Saved. Draw it with: ropebench plot {shlex.quote(str(result.folder))}")
+    log(f"Saved. Draw it with: ropebench plot {shlex.quote(as_argument(result.folder))}")

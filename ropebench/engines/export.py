@@ -6,10 +6,9 @@ from pathlib import Path
 from ropebench.engines.formats import ENGINES, written
 from ropebench.errors import UsageError, choose
 from ropebench.options import format_length, parse_length
-from ropebench.results.model_results import ModelResults, model_results
-from ropebench.results.records import BEST, CROP, RUN, Cell, load_run, read_search
+from ropebench.results.model_results import open_results
+from ropebench.results.records import BEST, CROP, Cell, read_search
 from ropebench.results.verdict import Verdict
-from ropebench.rope.catalog import format_method, parse_method
 
 ADVICE = {
     "llama.cpp": "Replace MODEL.gguf with your conversion of this model.",
@@ -32,18 +31,20 @@ def export(
     engine, size = choose("engine", to, ENGINES), parse_length(length, "--length")
     if Path(folder).is_file() and Path(folder).name == BEST:  # A search measures its table in the run beside it.
         folder, method = Path(folder).parent, method or read_search(Path(folder).parent).setting
-    results = _pick_model(Path(folder), model)
+    results = open_results(Path(folder).expanduser(), model)
     verdict, cells = Verdict(results), results.at(size)
     if not cells:
         measured = ", ".join(map(format_length, results.lengths))
         raise UsageError(f"The run measured {measured}, not {format_length(size)}. Sweep it first.")
 
-    chosen = verdict.pick(cells if method is None else _matching(cells, method))
+    if method and method.strip().lower() == CROP:
+        raise UsageError("crop is a control, not a setting of an engine. To get it, truncate your inputs.")
+    chosen = verdict.best(cells if method is None else results.find(cells, method))
     if chosen is None:
         raise UsageError(f"No such setting has a result at {format_length(size)}. See the run's summary.md.")
-    text = written(results.info, chosen, [engine]).get(engine)
+    text = written(*results.exportable(chosen), [engine]).get(engine)
     if text is None:
-        other = verdict.pick(cell for cell in cells if written(results.info, cell, [engine]))
+        other = verdict.best(cell for cell in cells if written(*results.exportable(cell), [engine]))
         instead = (
             f"The best measured one that it can is {_scores(verdict, other)}: add --method '{other.setting}'."
             if other
@@ -59,39 +60,11 @@ def export(
         notes.append(f"Short-context cost at {reference}: {results.formatted(cost, chosen)} nats per token.")
     else:
         notes.append("Its short-context cost was not measured: that needs the text task.")
-    if not verdict.holds(chosen):
-        notes.append(f"It does not keep the quality that the model has at {reference}.")
+    judgement = verdict.judge(chosen)
+    notes.append(f"Verdict: {judgement.verdict}. Against the reference at {reference}, {judgement.reason}.")
     if '"dynamic"' in text:
         notes.append("Transformers keeps the table of the longest input so far, until one is below the trained length.")
     return Export(text, chosen.setting, notes + ([ADVICE[engine]] if engine in ADVICE else []))
-
-
-def _pick_model(folder: Path, model: str | None) -> ModelResults:
-    below = [] if (folder / RUN).exists() else [path.parent for path in sorted(folder.rglob(RUN))]
-    if len(below) > 1:
-        raise UsageError(f"{folder} holds several runs. Name one: {', '.join(map(str, below[:10]))}.")
-    found = model_results(load_run(below[0] if below else folder))
-    chosen = [results for results in found if model in (None, results.model)]
-    if len(chosen) != 1:
-        names = ", ".join(results.model for results in found)
-        raise UsageError(
-            f"Choose one of the run's models with --model: {names}." if found else "The run has no results yet."
-        )
-    return chosen[0]
-
-
-def _matching(cells: list[Cell], method: str) -> list[Cell]:
-    """The cells of a method at any base and factor, or the one cell with this very label."""
-    matches = [cell for cell in cells if cell.setting == method.strip() != cell.method]
-    if not matches and method.strip().lower() not in ("longrope", *(cell.method for cell in cells)):
-        matches = [cell for cell in cells if cell.method == format_method(parse_method(method))]
-    matches = matches or [cell for cell in cells if cell.method == method.strip().lower()]
-    matches = matches or [cell for cell in cells if cell.method.partition(":")[0] == method.strip().lower()]
-    if not matches:
-        raise UsageError(f"The run has no {method} at this length, only: {', '.join(cell.setting for cell in cells)}.")
-    if matches[0].setting == CROP:
-        raise UsageError("crop is a control, not a setting of an engine. To get it, truncate your inputs.")
-    return matches
 
 
 def _scores(verdict: Verdict, cell: Cell) -> str:

@@ -2,16 +2,17 @@
 
 import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 from ropebench.data.samples import Sample
 from ropebench.distributed import on_rank_zero, world
 from ropebench.errors import UsageError
-from ropebench.evaluation.plan import Job, Plan
+from ropebench.evaluation.plan import Job
 from ropebench.evaluation.store import ResultStore, request_key
-from ropebench.models.backend import OUT_OF_MEMORY, Backend
-from ropebench.results.records import Response, Run
+from ropebench.models.backend import OUT_OF_MEMORY, Probe
+from ropebench.results.records import Cell, Response, Run
 from ropebench.terminal import log, progress
 
 POLL_SECONDS = 0.02
@@ -19,43 +20,74 @@ POLL_SECONDS = 0.02
 GRACE_SECONDS = 60
 
 
-def execute(run: Run | None, backend: Backend, plan: Plan, samples: list[Sample]) -> None:
-    """Only rank 0 has the run."""
-    keys: dict[Job, list[str]] = {job: [] for _, jobs in plan for job in jobs}
-    for sample in samples:
-        for job, its in keys.items():
-            its.append(request_key(backend, job, sample))
-    passes = {key: (job, sample) for job in keys for key, sample in zip(keys[job], samples, strict=True)}
-    if store := ResultStore(run, backend) if run else None:
-        for cell, jobs in plan:
-            store.expect(cell, {job: keys[job] for job in jobs}, samples)
+def execute(
+    run: Run | None, orders: list[tuple[Cell, dict[Job, int]]], samples: list[Sample], title: str, deadline: float
+) -> bool:
+    """Give each job its number of samples, and return False if the deadline came first. Only rank 0 has the run."""
+    counts: dict[Job, int] = {}
+    for job, count in (pair for _, jobs in orders for pair in jobs.items()):
+        counts[job] = max(count, counts.get(job, 0))
+    keys: dict[Job, list[str]] = {job: [] for job in counts}
+    for number, sample in enumerate(samples):
+        for job in (job for job, count in counts.items() if number < count):
+            keys[job].append(request_key(job, sample))
+    requests = {key: (job, sample) for job in keys for key, sample in zip(keys[job], samples, strict=False)}
+    if store := ResultStore(run) if run else None:
+        for cell, jobs in orders:
+            store.expect(cell, {job: keys[job][:count] for job, count in jobs.items()}, samples)
         store.save()
     missing = on_rank_zero(lambda: list(store.waiting if store else ()))
-    if not passes.keys() >= set(missing):
+    if not requests.keys() >= set(missing):
         raise UsageError(f"Rank {world.rank} reads other weights or text than rank 0. Give every machine the same.")
     if world.size > 1:  # The most expensive first, so that no rank is left alone with one at the end.
-        missing.sort(key=lambda key: -passes[key][0].work)
-    log(f"{len(plan)} cells, {len(missing)} forward passes to run.")
+        missing.sort(key=lambda key: -requests[key][0].work)
+    passes = _passes({key: requests[key] for key in missing})
+    log(f"{title}, {len(passes)} forward passes to run.")
     too_large: set[Job] = set()
 
-    def compute(key: str) -> tuple[Any, list[str]]:
-        job, sample = passes[key]
-        outcome, kernels = (
-            (OUT_OF_MEMORY, []) if job in too_large else backend.answer(job.request(sample), job.encoding)
-        )
-        if outcome == OUT_OF_MEMORY:
+    def compute(first: str) -> tuple[list[Any], list[str]] | None:
+        job, its = requests[first][0], [requests[key] for key in passes[first]]
+        if time.monotonic() > deadline:
+            return None
+        outcomes, kernels = ([OUT_OF_MEMORY] * len(its), []) if job in too_large else _answer(its)
+        if OUT_OF_MEMORY in outcomes:
             too_large.add(job)
-        return outcome if isinstance(outcome, str) else vars(outcome), kernels
+        return [outcome if isinstance(outcome, str) else vars(outcome) for outcome in outcomes], kernels
 
-    with progress(sum(passes[key][0].work for key in missing)) as advance:
+    with progress(sum(requests[first][0].work for first in passes)) as advance:
         try:
-            for key, (outcome, kernels) in shared_out(missing, compute):
-                assert store is not None
-                label = store.enter(key, outcome if isinstance(outcome, str) else Response(**outcome), kernels)
-                advance(passes[key][0].work, label)
+            for first, answer in shared_out(list(passes), compute):
+                if store and answer:
+                    for key, found in zip(passes[first], answer[0], strict=True):
+                        label = store.enter(key, found if isinstance(found, str) else Response(**found), answer[1])
+                    advance(requests[first][0].work, label)
         finally:
             if store:
                 store.save()
+    return on_rank_zero(lambda: not (store and store.waiting))
+
+
+def _passes(requests: dict[str, tuple[Job, Sample]]) -> dict[str, list[str]]:
+    """The keys that each forward pass answers, under the first of them. Tasks that score one input share its pass."""
+    groups: dict[object, list[str]] = {}
+    for key, (job, sample) in requests.items():
+        request = job.request(sample)
+        shared = (job.backend, job.encoding, hash(request.tokens.tobytes())) if isinstance(request, Probe) else key
+        groups.setdefault(shared, []).append(key)
+    return {keys[0]: keys for keys in groups.values()}
+
+
+def _answer(asked: list[tuple[Job, Sample]]) -> tuple[Sequence[Response | str], list[str]]:
+    job, requests = asked[0][0], [job.request(sample) for job, sample in asked]
+    if len(requests) == 1:
+        outcome, kernels = job.backend.answer(requests[0], job.encoding)
+        return [outcome], kernels
+    probes = [request for request in requests if isinstance(request, Probe)]
+    whole, kernels = job.backend.answer(Probe(probes[0].tokens, [g for p in probes for g in p.groups]), job.encoding)
+    if isinstance(whole, str):
+        return [whole] * len(probes), kernels
+    edges = pairwise(accumulate((len(probe.groups) for probe in probes), initial=0))
+    return [Response(whole.loss[a:b], whole.hits[a:b], whole.tokens[a:b]) for a, b in edges], kernels
 
 
 def shared_out(keys: list[str], compute: Callable[[str], Any]) -> Iterator[tuple[str, Any]]:

@@ -9,7 +9,6 @@ from functools import lru_cache
 from ropebench.data.samples import Sample
 from ropebench.evaluation.plan import Job
 from ropebench.files import digest, rounded
-from ropebench.models.backend import Backend
 from ropebench.options import format_length
 from ropebench.results.records import Cell, Response, Result, Run
 from ropebench.rope.encoding import Encoding
@@ -22,8 +21,9 @@ SECONDS_BETWEEN_SAVES = 1
 _rounded = lru_cache(maxsize=1024)(rounded)
 
 
-def request_key(backend: Backend, job: Job, sample: Sample, unrounded: Encoding | None = None) -> str:
+def request_key(job: Job, sample: Sample, unrounded: Encoding | None = None) -> str:
     """Equal keys mean equal responses, on any processor. Format 1 hashed the stored encoding `unrounded`."""
+    backend = job.backend
     context = [PROTOCOL, backend.model.fingerprint, f"torch.{backend.precision}", unrounded or _rounded(job.encoding)]
     return hashlib.sha256(digest(context).encode() + job.request(sample).content()).hexdigest()[:32]
 
@@ -44,8 +44,8 @@ class _Order:
 
 
 class ResultStore:
-    def __init__(self, run: Run, backend: Backend) -> None:
-        self.run, self.backend, self._saved = run, backend, time.monotonic()
+    def __init__(self, run: Run) -> None:
+        self.run, self._saved = run, time.monotonic()
         self.known = {key: response for cell in run.cells.values() for key, response in cell.responses()}
         self.waiting: dict[str, list[_Order]] = defaultdict(list)
         self._changed: dict[int, Cell] = {}
@@ -53,29 +53,28 @@ class ResultStore:
     def expect(self, fresh: Cell, keys: dict[Job, list[str]], samples: list[Sample]) -> None:
         """Note what a cell lacks of these keys, which are those of each job's first samples."""
         cell = self.run.cells.get(fresh.identity)
-        if cell is None or not self._is_current(cell, fresh, keys, samples):
-            cell = fresh
+        if cell is None or (cell.encoding != fresh.encoding and rounded(cell.encoding) != rounded(fresh.encoding)):
+            cell = fresh  # As after a change to the method's formula.
         if not keys and (cell is fresh or not fresh.failures.items() <= cell.failures.items()):
             cell.failures |= fresh.failures
             self._changed[id(cell)] = cell
         for job, its in keys.items():
+            self._adopt(
+                cell, job, its, samples, cell.encoding if job.encoding == fresh.encoding else cell.short_encoding
+            )
             order = _Order(cell, job, samples[: len(its)], its, {key for key in its if key not in self.known})
             for key in dict.fromkeys(key for key in its if key in order.missing):
                 self.waiting[key].append(order)
             if not order.missing:
                 self._finish(order)
 
-    def _is_current(self, cell: Cell, fresh: Cell, keys: dict[Job, list[str]], samples: list[Sample]) -> bool:
-        """False if a stored cell was computed from something else, as after a change to the method's formula."""
-        if cell.encoding != fresh.encoding and rounded(cell.encoding) != rounded(fresh.encoding):
-            return False
-        for job, its in keys.items():
-            encoding = cell.encoding if job.encoding == fresh.encoding else cell.short_encoding
-            for result, key, sample in zip(cell.results.get(job.task.name, ()), its, samples, strict=False):
-                if result.key != key and result.key != request_key(self.backend, job, sample, encoding):
-                    return False
-                self.known.setdefault(key, result.response)
-        return True
+    def _adopt(self, cell: Cell, job: Job, keys: list[str], samples: list[Sample], stored: Encoding) -> None:
+        """Take up a task's stored results, or drop them if they answered other requests, as after a change to it."""
+        for result, key, sample in zip(cell.results.get(job.task.name, ()), keys, samples, strict=False):
+            if result.key != key and result.key != request_key(job, sample, stored):
+                del cell.results[job.task.name]
+                return
+            self.known.setdefault(key, result.response)
 
     def enter(self, key: str, outcome: Response | str, kernels: list[str]) -> str:
         """File a response, or the reason that there is none. Return a label for it."""

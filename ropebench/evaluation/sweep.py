@@ -1,74 +1,141 @@
 """`ropebench sweep`: methods x bases x factors x lengths, into a run folder."""
 
-from collections.abc import Sequence
+import math
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
+from ropebench import outputs
+from ropebench.data.samples import Sample
 from ropebench.distributed import on_rank_zero
-from ropebench.errors import UsageError, choose
+from ropebench.errors import UsageError
 from ropebench.evaluation.folder import RunFolder
-from ropebench.evaluation.plan import default_targets, plan_cells
+from ropebench.evaluation.plan import plan_cells
 from ropebench.evaluation.prepare import DataOptions, prepare
-from ropebench.evaluation.runner import execute
+from ropebench.evaluation.rounds import FIRST_ROUND, Budget, deadline_after, measure
+from ropebench.evaluation.transcripts import write_transcripts
 from ropebench.files import check_writable
-from ropebench.models.loading import ModelOptions, find_models
-from ropebench.options import Listed, parse_length, parse_lengths, split
-from ropebench.rope.settings import parse_settings
-from ropebench.tasks.catalog import TASKS
+from ropebench.models.loading import ModelOptions, find_models, open_model, training_record
+from ropebench.options import Listed, parse_length, parse_lengths
+from ropebench.results.records import SAMPLES
+from ropebench.rope.settings import Setting, parse_settings
+from ropebench.tasks.catalog import TaskSpec, parse_tasks
+from ropebench.tasks.needle import DEPTHS
 
 MAX_CELLS = 100_000
+
+Source = str | Path
 
 
 def sweep(
     *,
-    model: str | Path | Sequence[str | Path] | None = None,
-    corpus: str | Path | None = None,
+    model: Source | Sequence[Source] | None = None,
+    corpus: Source | Sequence[Source] | None = None,
     field: str = "text",
+    encoding: str | None = None,
+    pack: bool = False,
     methods: Listed = "ntk,yarn",
     lengths: Listed = "2k..32k",
     bases: Listed | None = None,
     factors: Listed = "auto",
     tasks: Listed = "text,needle",
-    samples: int = 6,
+    samples: int | None = None,
+    minutes: float | None = None,
     targets: str | int | None = None,
+    needles: int | None = None,
     span: str | int | None = None,
+    no_chat: bool = False,
+    log_samples: bool = False,
+    against: Mapping[str, Source] | None = None,
     trained_length: str | int | None = None,
     kernel: str = "auto",
     device: str | None = None,
     dtype: str | None = None,
     seed: int = 0,
-    out: str | Path | None = None,
+    out: Source | None = None,
 ) -> pd.DataFrame:
     """Compute what the run folder lacks, and return its whole summary. `attrs["folder"]` names the folder.
 
-    The options are those of the command. Lists may be strings with commas, or Python sequences.
+    The options are those of the command. Lists may be strings with commas, or Python sequences. `against` adds, by
+    label, checkpoints with the model's tokenizer. Each is one more setting, judged against the model's reference.
     """
-    settings, sizes = parse_settings(methods, bases, factors), parse_lengths(lengths)
-    task_names = [choose("task", name, TASKS) for name in split(tasks)]
-    span = sizes[-1] if span is None else parse_length(span, "--span")
-    scored = None if targets is None else parse_length(targets, "--targets")
-    if span < sizes[-1]:
-        raise UsageError(f"--span {span} is shorter than the longest length, {sizes[-1]}. Raise it, or leave it out.")
-    if not task_names:
-        raise UsageError(f"--tasks needs at least one of {', '.join(TASKS)}.")
-    if len(settings) * len(sizes) > MAX_CELLS:
-        raise UsageError(
-            f"That is {len(settings) * len(sizes):,} cells, and the limit is {MAX_CELLS:,}. Split the sweep."
-        )
-    options = ModelOptions(trained_length=trained_length, kernel=kernel, device=device, dtype=dtype)
-    data = DataOptions(corpus=corpus, field=field, samples=samples, seed=seed)
-    on_rank_zero(partial(check_writable, Path("results" if out is None else out)))
-
-    with RunFolder(out) as folder:
-        for source in find_models(model):
-            prepared = prepare(source, options, data, [setting.method.source() for setting in settings])
-            backend, drawn = prepared.backend, prepared.draw(span, samples)
-            scored = scored or default_targets(backend.model, sizes[0])
-            built = [TASKS[name](backend.model, seed, scored, name=name) for name in TASKS if name in task_names]
-            plan = plan_cells(backend.model, settings, sizes, built, drawn)
-            folder.enter(backend, drawn, prepared.corpus.name, built)
-            execute(folder.run, backend, plan, drawn)
-            del prepared, backend  # Before the next model loads.
+    deadline, sizes, guests = deadline_after(minutes), parse_lengths(lengths), against or {}
+    settings, sources = parse_settings(methods, bases, factors), find_models(model)
+    given = {"targets": None if targets is None else parse_length(targets, "--targets"), "needles": needles}
+    job = _Sweep(
+        settings=settings,
+        lengths=sizes,
+        span=sizes[-1] if span is None else parse_length(span, "--span"),
+        tasks=parse_tasks(tasks),
+        given={name: value for name, value in given.items() if value is not None},
+        chat=not no_chat,
+        log_samples=log_samples,
+        guests=guests,
+        options=ModelOptions(trained_length=trained_length, kernel=kernel, device=device, dtype=dtype),
+        data=DataOptions(corpus=corpus, field=field, encoding=encoding, pack=pack, samples=samples, seed=seed),
+        # One table stands on one text, so what any of the models has read is left out for all.
+        records=[*map(training_record, [*sources, *guests.values()]), *(s.method.source() for s in settings)],
+    )
+    out = outputs.folder_option(out)
+    on_rank_zero(partial(check_writable, out or Path("results")))
+    with RunFolder(out, files=[SAMPLES] if log_samples else []) as folder:
+        for number, source in enumerate(sources):
+            now = time.monotonic()  # The models share what time is left.
+            job.run(
+                source, folder, deadline if deadline == math.inf else now + (deadline - now) / (len(sources) - number)
+            )
     return on_rank_zero(lambda: folder.summary)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Sweep:
+    settings: list[Setting]
+    lengths: list[int]
+    span: int
+    tasks: list[TaskSpec]
+    given: dict[str, int]
+    """Those of `targets` and `needles` that the user named."""
+    chat: bool
+    log_samples: bool
+    guests: Mapping[str, Source]
+    options: ModelOptions
+    data: DataOptions
+    records: list[dict[str, Any]]
+
+    def __post_init__(self) -> None:
+        if self.span < (longest := self.lengths[-1]):
+            raise UsageError(
+                f"--span {self.span} is shorter than the longest length, {longest}. Raise it, or leave it out."
+            )
+        if (cells := len(self.settings) * len(self.lengths)) > MAX_CELLS:
+            raise UsageError(f"That is {cells:,} cells, and the limit is {MAX_CELLS:,}. Split the sweep.")
+        if (needles := self.given.get("needles", DEPTHS)) % DEPTHS or not 0 < needles <= self.span:
+            raise UsageError(f"--needles must be a multiple of {DEPTHS} that fits the input, not {needles}.")
+
+    def run(self, source: Source, folder: RunFolder, deadline: float) -> None:
+        prepared = prepare(source, self.options, self.data, self.records)
+        backend, first = prepared.backend, self.data.samples or FIRST_ROUND
+        guests = {label: open_model(guest, self.options) for label, guest in self.guests.items()}
+        sampler = prepared.sampler(self.span, first)
+        config = prepared.config(self.span, self.lengths[0], self.data.seed)
+        config = folder.settle(backend.model, sampler(first), config, self.given)
+        tasks = [
+            spec.build(backend.model, config.seed, config.targets, needles=config.needles, chat=self.chat)
+            for spec in self.tasks
+        ]
+        plan = plan_cells(backend, self.settings, self.lengths, tasks, sampler(first), guests)
+        path = folder.enter(backend, sampler(first), config, tasks, guests)
+
+        def draw(count: int) -> list[Sample]:
+            for task in tasks:
+                task.prepare(sampler(count), path, self.options)
+            return sampler(count)
+
+        measure(folder, plan, sampler, Budget(self.data.samples, deadline), prepare=draw)
+        if self.log_samples and folder.run:
+            write_transcripts(folder.run, plan, draw)

@@ -10,8 +10,8 @@ from typing import Any
 
 from ropebench.errors import UsageError
 from ropebench.files import digest, read_record, record, rounded, write_json
+from ropebench.results.records import JOURNAL
 
-JOURNAL = "journal.json"
 SECONDS_BETWEEN_SAVES = 2
 # The file is written whole, so it is written less often as it grows.
 SECONDS_PER_ENTRY = 1e-4
@@ -24,11 +24,22 @@ class _Stored:
     """For each key: the value, and the seconds that it took."""
 
 
+def _read(folder: Path) -> _Stored | None:
+    advice = "Delete it to search from the start, or choose another --out."
+    return read_record(folder / JOURNAL, _Stored, advice) if (folder / JOURNAL).exists() else None
+
+
+def stored_settings(folder: Path) -> dict[str, Any]:
+    return stored.settings if (stored := _read(folder)) else {}
+
+
 class EvalCache:
     def __init__(self, folder: Path, settings: dict[str, Any]) -> None:
-        self.path, self._stored, self._saved = folder / JOURNAL, _Stored(settings, {}), time.monotonic()
-        if self.path.exists():
-            self._stored = read_record(self.path, _Stored, "Delete it to search from the start.")
+        self.path, self._stored, self._saved = (
+            folder / JOURNAL,
+            _read(folder) or _Stored(settings, {}),
+            time.monotonic(),
+        )
         for key, value in settings.items():
             if digest(self._stored.settings.get(key)) != digest(value):
                 raise UsageError(f"{folder} holds a search with another {key}. Choose another --out.")

@@ -52,7 +52,8 @@ class Table:
 
 # What a gradient counts as, in forward passes.
 GRADIENT_COST = 4
-# One set of needles and of scored text for this many tokens.
+# One set of needles, and at most so many tokens of scored text, for this many tokens of input.
+OBJECTIVE_TARGETS = 512
 TOKENS_PER_SET, MAX_SETS = 4096, 4
 
 

@@ -12,8 +12,7 @@ from ropebench.factor_search.context import SearchContext
 from ropebench.factor_search.objective import Losses, Table
 from ropebench.factor_search.strategies import STRATEGIES, Search
 from ropebench.files import write_json
-from ropebench.results.model_results import ModelResults
-from ropebench.results.records import BEST, SEARCH, SearchRecord, TrailPoint
+from ropebench.results.records import BEST, SEARCH, Cell, SearchRecord, TrailPoint, read_search
 from ropebench.rope.longrope import LongRope
 from ropebench.rope.settings import Setting
 
@@ -86,20 +85,27 @@ class Refinement:
         found = Setting(LongRope.holding(self.path, self._content(self.table)))
         return [self.start] if self.table == self.origin else [self.start, found]
 
-    def settle(self, results: ModelResults) -> bool:
-        """Write best.json, given a grid in which the candidates were measured. True if the search beat its start."""
-        cells = [
-            results.settings[s.canonical(self.context.model).label][self.context.length] for s in self.candidates()
-        ]
-        start, found = cells[0], cells[-1]
-        before, after = (
-            Losses(*(results.mean(results.metrics[name], c) for name in ("perplexity", "retrieval_nll"))).total
-            for c in (start, found)
-        )
+    def settle(self) -> bool:
+        """Write best.json, once the candidates are measured on the test set. True if the search beat its start."""
+        context, results = self.context, self.context.results()
+        labels = [setting.canonical(context.model).label for setting in self.candidates()]
+        cells = [results.settings.get(label, {}).get(context.length) if results else None for label in labels]
+        shared = min((len(its) for cell in cells if cell for its in cell.results.values()), default=0)
+
+        def loss(cell: Cell | None) -> float:
+            if results is None or cell is None:
+                return math.nan
+            metrics = (results.metrics[name] for name in ("perplexity", "retrieval_nll"))
+            return Losses(*(results.statistic(metric, cell, shared).value for metric in metrics)).total
+
+        before, after = loss(cells[0]), loss(cells[-1])
         improved = after < before or (math.isnan(before) and not math.isnan(after))
-        kept = found.setting if improved else None
-        # A label names its file, so cells of any other table that had this name must go.
-        self.context.run.drop(lambda cell: cell.method == f"longrope:file={self.path}" and cell.setting != kept)
+        kept = labels[-1] if improved else labels[0]
+        # A label names its file. So the cells of a table that best.json no longer holds must go, and those of this
+        # table under the path that the folder had before it was moved.
+        earlier = read_search(context.folder) if (context.folder / SEARCH).exists() else None
+        stale = {labels[-1], *([earlier.setting] if earlier and earlier.improved else [])} - {kept}
+        context.run.drop(lambda cell: cell.setting in stale)
         write_json(self.path, self._content(self.table if improved else self.origin))
         record = SearchRecord(
             strategy=self.strategy,
@@ -107,7 +113,7 @@ class Refinement:
             budget=self.budget,
             trail=self.trail,
             improved=improved,
-            setting=kept or start.setting,
+            setting=kept,
             model=self.context.model.name,
             length=self.context.length,
             held_out=[before, after],

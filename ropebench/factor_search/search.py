@@ -1,5 +1,7 @@
 """`ropebench search`: per-pair factors and an attention factor, with the weights frozen."""
 
+import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -7,12 +9,14 @@ import pandas as pd
 
 from ropebench.errors import UsageError, choose
 from ropebench.evaluation.prepare import DataOptions
+from ropebench.evaluation.rounds import Budget
 from ropebench.factor_search.context import SearchContext, SearchOptions, open_context
 from ropebench.factor_search.refine import refine
 from ropebench.factor_search.strategies import DOCUMENTS, STRATEGIES
 from ropebench.models.loading import ModelOptions
-from ropebench.options import Listed
+from ropebench.options import Listed, as_argument, format_length
 from ropebench.report import search_report, style
+from ropebench.results.records import read_search
 from ropebench.rope.scaling import Crop
 from ropebench.rope.settings import Setting, parse_settings
 from ropebench.rope.windows import TwoWindow
@@ -30,14 +34,18 @@ class SearchResult:
     improved: bool
     """If not, the table is the starting point's."""
     summary: pd.DataFrame
+    commands: list[str]
+    """One that sweeps the table, and one that exports it."""
 
 
 def search(
     *,
     length: str | int,
     model: str | Path | None = None,
-    corpus: str | Path | None = None,
+    corpus: str | Path | Sequence[str | Path] | None = None,
     field: str = "text",
+    encoding: str | None = None,
+    pack: bool = False,
     strategy: str = "gradient",
     budget: int = 160,
     start: Listed = "yarn,ntk",
@@ -63,7 +71,7 @@ def search(
         if isinstance(setting.method, TwoWindow | Crop) or setting.method.logn:
             raise _not_a_table(setting)
     run_with = ModelOptions(trained_length=trained_length, kernel=kernel, device=device, dtype=dtype)
-    data = DataOptions(corpus=corpus, field=field, samples=samples, seed=seed)
+    data = DataOptions(corpus=corpus, field=field, encoding=encoding, pack=pack, samples=samples, seed=seed)
     options = SearchOptions(length=length, model=model, run_with=run_with, data=data, out=out)
     settings = {"strategy": strategy, "budget": budget, "start": [s.label for s in starts], "vary": vary}
     with open_context("search", options, settings | {"choice of factors": factors is None}, starts) as context:
@@ -72,10 +80,18 @@ def search(
         first = _best_start(context, starts)
         log(f"Starting from {first.label}.")
         refinement = refine(context, first, strategy, budget, vary == "all")
-        improved = refinement.settle(context.measure(refinement.candidates(), [context.length]))
-    with style.paper():
-        style.save(search_report.progress_plot(context.folder), context.folder / "search")
-    return SearchResult(refinement.path, improved, context.run.summary)
+        context.measure(refinement.candidates(), [context.length], Budget(samples))
+        improved = refinement.settle()
+        with style.paper():
+            style.save(
+                search_report.progress_plot(read_search(context.folder)), context.folder / "search", style.OF_A_RUN
+            )
+    table, size = refinement.path, format_length(context.length)
+    commands = [
+        ["sweep", *options.flags(), f"--methods=longrope:file={table}", f"--lengths={size}"],
+        ["export", as_argument(table), f"--length={size}", "--to=transformers"],
+    ]
+    return SearchResult(table, improved, context.run.summary, [shlex.join(["ropebench", *words]) for words in commands])
 
 
 def at_multiples(

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,18 @@ from ropebench.results import comparison
 from ropebench.results.comparison import Pool
 from ropebench.results.model_results import ModelResults, method_index
 from ropebench.results.records import CROP, PUBLISHED, FineTuning, Metric, TrainingInfo
+from ropebench.results.verdict import Verdict
 from ropebench.rope.geometry import Floats
+from ropebench.rope.settings import NOT_APPLICABLE
 
-MAX_POOLS = 24
+MAX_POOLS, MAX_LINES = 24, 6
 MAX_COLUMNS = 4
 
 Rows = list[tuple[Metric, list[Axes]]]
+
+
+def _pools(models: list[ModelResults]) -> list[Pool]:
+    return comparison.pools(list(map(Verdict, models)))
 
 
 def _table(pool: Pool, metric: Metric, setting: str, lengths: list[int]) -> Floats:
@@ -52,19 +59,8 @@ def _finish(figure: Figure, rows: Rows, drawn: list[Pool]) -> Figure:
             sweep_plots.dress(axes, metric, lengths, min(pool.models[0].info.geometry.trained_length for pool in drawn))
             axes.label_outer()
             handles |= dict(zip(*reversed(axes.get_legend_handles_labels()), strict=True))
-    figure.legend(handles.values(), handles, loc="outside right center", fontsize=8, handlelength=6)
+    figure.legend(handles.values(), handles, loc="outside right center", fontsize=8, handlelength=3)
     return figure
-
-
-def _looks(drawn: list[Pool]) -> list[dict[str, Any]]:
-    """One colour for each position encoding, whose bases differ by dashes."""
-    families = [pool.training.position if pool.training else pool.name for pool in drawn]
-    order, looks = list(dict.fromkeys(families)), []
-    for number, (pool, family) in enumerate(zip(drawn, families, strict=True)):
-        index = order.index(family) if len(order) > 1 else number
-        dashes = style.DASHES[families[:number].count(family) % len(style.DASHES)]
-        looks.append(style.look(index + (index > 0)) | {"linestyle": dashes, "label": pool.label})
-    return looks
 
 
 def _fine_tunings(pools: list[Pool]) -> list[tuple[Pool, Pool, FineTuning]]:
@@ -74,27 +70,33 @@ def _fine_tunings(pools: list[Pool]) -> list[tuple[Pool, Pool, FineTuning]]:
     return [(parents[tuned.parent], pool, tuned) for pool, tuned in tunings if tuned and tuned.parent in parents]
 
 
-def by_model(models: list[ModelResults]) -> Figure | None:
-    """Every model as it was trained, and under each method that several were swept with."""
-    every = comparison.pools(models)
+def by_model(models: list[ModelResults]) -> Iterator[Figure]:
+    """Every model as it was trained, and under each method that several were swept with, a few to a figure."""
+    every = _pools(models)
     tuned = [pool for _, pool, _ in _fine_tunings(every)]
-    drawn = [pool for pool in every if pool not in tuned][:MAX_POOLS]
-    counts = Counter(name for pool in drawn for name in pool.settings if name != CROP)
-    settings = [name for name, count in counts.items() if count > 1 or name == PUBLISHED]
-    if not comparison.compared_metrics(models):
-        return None
-    titles = ["as trained" if name == PUBLISHED else name for name in settings[:MAX_COLUMNS]]
+    pools = [pool for pool in every if pool not in tuned][:MAX_POOLS] if comparison.compared_metrics(models) else []
+    families: dict[object, list[Pool]] = {}
+    for pool in sorted(pools, key=lambda pool: (pool.training and pool.training.base) or math.inf):
+        # Too many lines for one figure part into plain RoPE's bases, its variants, and the other encodings.
+        family = pool.training and (pool.training.position == "rope", pool.training.base is None)
+        families.setdefault(family if len(pools) > MAX_LINES else None, []).append(pool)
     title = "Bands span the seeds" if len(every) < len(models) else "Bands are 95% intervals"
-    figure, rows = _panels(models, titles, title, [pool.label for pool in drawn])
-    for pool, look in zip(drawn, _looks(drawn), strict=True):
-        for metric, row in rows:
-            for axes, setting in zip(row, settings, strict=False):
-                _line(axes, pool, metric, setting, look)
-    return _finish(figure, rows, drawn)
+    for drawn in (
+        its[start : start + MAX_LINES] for its in families.values() for start in range(0, len(its), MAX_LINES)
+    ):
+        counts = Counter(name for pool in drawn for name in pool.settings if pool.reach(name) != NOT_APPLICABLE)
+        settings = [name for name, count in counts.items() if name == PUBLISHED or (count > 1 and name != CROP)]
+        titles = ["as trained" if name == PUBLISHED else name for name in settings[:MAX_COLUMNS]]
+        figure, rows = _panels(models, titles, title, [pool.label for pool in drawn])
+        for number, pool in enumerate(drawn):
+            for metric, row in rows:
+                for axes, setting in zip(row, settings, strict=False):
+                    _line(axes, pool, metric, setting, style.look(number + (number > 0)) | {"label": pool.label})
+        yield _finish(figure, rows, drawn)
 
 
 def by_trained_base(models: list[ModelResults]) -> Figure | None:
-    trained = ((pool.training, pool) for pool in comparison.pools(models) if pool.training)
+    trained = ((pool.training, pool) for pool in _pools(models) if pool.training)
     plain = {info.base: pool for info, pool in trained if info.base and info.position == "rope" and not info.tuned}
     by_base = dict(sorted(plain.items()))
     metrics = comparison.compared_metrics(models)
@@ -112,7 +114,7 @@ def by_trained_base(models: list[ModelResults]) -> Figure | None:
 
 def fine_tuning(models: list[ModelResults]) -> Figure | None:
     """Each fine-tuned model beside the one that it came from, under the same scaling."""
-    pairs = _fine_tunings(comparison.pools(models))[: 2 * MAX_COLUMNS]
+    pairs = _fine_tunings(_pools(models))[: 2 * MAX_COLUMNS]
     if not pairs or not comparison.compared_metrics(models):
         return None
     scalings = [tuned.scaling for *_, tuned in pairs]

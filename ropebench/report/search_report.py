@@ -1,8 +1,6 @@
-"""What a search found, as a plot, and how to use it."""
+"""What a search found, as a plot."""
 
-import shlex
 from collections.abc import Mapping
-from pathlib import Path
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -10,13 +8,7 @@ from matplotlib.figure import Figure
 
 from ropebench.options import format_length
 from ropebench.report import style
-from ropebench.results.records import TrailPoint, read_search
-
-
-def usage(table: Path, length: int) -> str:
-    sweep = shlex.join(["ropebench", "sweep", "--methods", f"longrope:file={table}"])
-    export = shlex.join(["ropebench", "export", str(table), "--length", format_length(length), "--to", "vllm"])
-    return f"Saved. Use it with: {sweep}\nor: {export}"
+from ropebench.results.records import SearchRecord, TrailPoint
 
 
 def draw_trails(axes: Axes, trails: Mapping[str, list[TrailPoint]], cost: str, lowest: bool = True) -> None:
@@ -29,11 +21,11 @@ def draw_trails(axes: Axes, trails: Mapping[str, list[TrailPoint]], cost: str, l
     axes.set_xlabel("forward passes (a gradient counts as 4)" if cost == "passes" else "seconds")
 
 
-def progress_plot(folder: Path) -> Figure:
-    record, figure = read_search(folder), Figure((9.2, 3.4))
+def progress_plot(record: SearchRecord) -> Figure:
+    figure = Figure((9.2, 3.4))
     progress, factors = figure.subplots(1, 2)
     draw_trails(progress, {record.strategy: record.trail}, "passes")
-    progress.set_ylabel("best text + needle loss (selection samples)")
+    progress.set_ylabel("best text + needle loss (validation set)")
     for (name, table), index in zip(record.tables.items(), (1, 7), strict=True):
         label = f"{record.start if name == 'start' else 'searched'}, attention factor {table['attention_factor']:.3f}"
         factors.plot(table["long_factor"], label=label, **style.look(index))

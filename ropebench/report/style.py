@@ -2,7 +2,7 @@
 
 import io
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -16,17 +16,28 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormat
 from ropebench.files import write_atomically
 from ropebench.options import format_length
 from ropebench.results.model_results import method_index
+from ropebench.results.records import PICTURE_MARK
+from ropebench.rope.catalog import METHODS
 from ropebench.terminal import printable
 
 # Okabe and Ito's palette, then Paul Tol's muted one. Markers tell series apart where colour cannot.
 COLOURS = (
     *("#000000", "#999999", "#009E73", "#E69F00", "#D55E00", "#56B4E9", "#CC79A7", "#0072B2"),
-    *("#999933", "#332288", "#882255", "#117733", "#44AA99", "#AA4499", "#CC6677"),
+    *("#999933", "#332288", "#882255", "#117733", "#44AA99", "#AA4499", "#CC6677", "#661100", "#6699CC", "#B8A020"),
 )
-MARKERS = "oxvs^<>D*hPXp8d"
+# For what has no row of its own in the table of methods: plug-ins, extended checkpoints and servers.
+OWN_LOOKS = (("#EE3377", "H"), ("#7B2FF7", "+"), ("#66A61E", "1"), ("#8C510A", "2"), ("#00B8D4", "3"), ("#FF7043", "4"))
+MARKERS = "oxvs^<>D*hPXp8dvs^"
 DASHES = ("-", "--", ":", "-.", (0, (5, 1, 1, 1, 1, 1)), (0, (8, 3)))
 MAX_LENGTH_TICKS = 9
 MAX_COLUMNS = 4
+# The formats of a picture, each with its metadata. A run's pictures say what wrote them.
+PLAIN: dict[str, dict[str, Any]] = {"png": {}, "svg": {"Date": None}}
+OF_A_RUN: dict[str, dict[str, Any]] = {
+    "png": {"Software": PICTURE_MARK},
+    "svg": {"Creator": PICTURE_MARK, "Date": None},
+    "pdf": {"Creator": PICTURE_MARK, "CreationDate": None},
+}
 
 
 def look(index: int) -> dict[str, Any]:
@@ -35,11 +46,16 @@ def look(index: int) -> dict[str, Any]:
 
 def setting_looks(methods: dict[str, str]) -> dict[str, dict[str, Any]]:
     """For each setting's label, given its method: the method's colour and marker, and dashes to tell variants apart."""
-    looks, variants = {}, Counter[int]()
+    looks, variants, own = {}, Counter[str](), list[str]()
     for label, method in methods.items():
-        index = method_index(method)
-        looks[label] = look(index) | {"linestyle": DASHES[variants[index] % len(DASHES)], "label": label}
-        variants[index] += 1
+        name = method.partition(":")[0]
+        if name in METHODS and METHODS[name].__module__.startswith("ropebench."):
+            base = look(method_index(name))
+        else:
+            own += [] if name in own else [name]
+            base = dict(zip(("color", "marker"), OWN_LOOKS[own.index(name) % len(OWN_LOOKS)], strict=True))
+        looks[label] = base | {"linestyle": DASHES[variants[name] % len(DASHES)], "label": label}
+        variants[name] += 1
     return looks
 
 
@@ -62,6 +78,7 @@ def paper() -> AbstractContextManager[None]:
             "text.usetex": False,
             "svg.fonttype": "none",
             "svg.hashsalt": "ropebench",
+            "pdf.fonttype": 42,  # Publishers refuse Matplotlib's default, Type 3.
         }
     )
 
@@ -104,19 +121,17 @@ def plain_numbers(axis: Axis) -> None:
     axis.set_minor_formatter(NullFormatter())
 
 
-def save(figure: Figure, stem: Path) -> list[Path]:
+def save(figure: Figure, stem: Path, formats: Mapping[str, Mapping[str, Any]] = PLAIN) -> list[Path]:
     for text in (
         *figure.texts,
         *(text for legend in figure.legends for text in legend.texts),
         *(a.title for a in figure.axes),
     ):
         text.set_text(printable(text.get_text()))  # SVG cannot hold control characters.
-    paths = [stem.with_name(f"{stem.name}.{kind}") for kind in ("png", "svg")]
+    paths = [stem.with_name(f"{stem.name}.{kind}") for kind in formats]
     for path in paths:
         buffer = io.BytesIO()
-        figure.savefig(
-            buffer, format=path.suffix[1:], dpi=200, metadata={"Date": None} if path.suffix == ".svg" else None
-        )
+        figure.savefig(buffer, format=path.suffix[1:], dpi=200, metadata=dict(formats[path.suffix[1:]]))
         figure.set_layout_engine("none")  # Laid out once is enough.
         write_atomically(path, buffer.getvalue())
     return paths

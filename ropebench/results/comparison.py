@@ -12,7 +12,7 @@ from ropebench.options import format_length
 from ropebench.results.model_results import ModelResults
 from ropebench.results.records import Metric, TrainingInfo
 from ropebench.results.statistics import Estimate, format_value
-from ropebench.results.verdict import MIN_REFERENCE_RETRIEVAL, Verdict
+from ropebench.results.verdict import MIN_REFERENCE_ACCURACY, Verdict
 from ropebench.rope.settings import NOT_APPLICABLE
 from ropebench.tables import Block, Section
 
@@ -24,20 +24,20 @@ class Pool:
     """One model, or several that differ only in their seeds."""
 
     name: str
-    models: list[ModelResults]
+    verdicts: list[Verdict]
+
+    @property
+    def models(self) -> list[ModelResults]:
+        return [verdict.results for verdict in self.verdicts]
 
     @property
     def training(self) -> TrainingInfo | None:
         return self.models[0].info.training
 
-    @cached_property
-    def verdicts(self) -> list[Verdict]:
-        return [Verdict(results) for results in self.models]
-
     @property
     def retrieving(self) -> int:
         """How many of the seeds retrieve at their trained length, as far as was measured."""
-        return sum(not verdict.cannot_retrieve for verdict in self.verdicts)
+        return sum(not v.left_out or any(m.higher_is_better for m in v.metrics) for v in self.verdicts)
 
     @property
     def label(self) -> str:
@@ -67,25 +67,34 @@ class Pool:
         mean = np.exp(np.log(values).mean()) if metric.kind == "perplexity" else values.mean()
         return Estimate(float(mean), float(values.min()), float(values.max()))
 
+    def verdict(self, setting: str, length: int) -> str:
+        cells = ((verdict, verdict.results.settings.get(setting, {}).get(length)) for verdict in self.verdicts)
+        counts = Counter(verdict.judge(cell).verdict for verdict, cell in cells if cell)
+        return ", ".join(name if len(counts) == 1 else f"{count} {name}" for name, count in counts.items())
+
     def reach(self, setting: str) -> str:
         reaches = [verdict.reach(setting) for verdict in self.verdicts if setting in verdict.results.settings]
         return reaches[0] if len(set(reaches)) == 1 else ", ".join(reaches)
 
 
-def pools(models: list[ModelResults]) -> list[Pool]:
-    groups: dict[object, list[ModelResults]] = {}
+def pools(verdicts: list[Verdict]) -> list[Pool]:
+    groups: dict[object, list[Verdict]] = {}
     copies = Counter[object]()
-    for results in models:
+    for verdict in verdicts:
+        results = verdict.results
         key: object = results.model
         if training := results.info.training:
             recipe = training.recipe_id, results.info.geometry.trained_length
             # A second model with the same seed is a copy, or has been changed since. It is no independent run.
             copies[recipe, training.seed] += 1
             key = recipe if copies[recipe, training.seed] == 1 else key
-        groups.setdefault(key, []).append(results)
-    names = [t.recipe if others and (t := first.info.training) else first.model for first, *others in groups.values()]
+        groups.setdefault(key, []).append(verdict)
+    firsts = [(group[0].results, len(group)) for group in groups.values()]
+    names = [
+        first.info.training.recipe if seeds > 1 and first.info.training else first.model for first, seeds in firsts
+    ]
     return [
-        Pool(name if names.count(name) == 1 else f"{name} [{group[0].model}]", group)
+        Pool(name if names.count(name) == 1 else f"{name} [{group[0].results.model}]", group)
         for name, group in zip(names, groups.values(), strict=True)
     ]
 
@@ -97,10 +106,10 @@ def compared_metrics(models: list[ModelResults]) -> list[Metric]:
     return [metric if same_tokens else models[0].metrics[metric.across_tokenizers or metric.name] for metric in judged]
 
 
-def pooled_table(models: list[ModelResults]) -> pd.DataFrame:
+def pooled_table(verdicts: list[Verdict]) -> pd.DataFrame:
     """pooled.csv: one row for each recipe, setting, length and metric."""
     rows = []
-    for pool in pools(models):
+    for pool in pools(verdicts):
         for metric in pool.models[0].metrics.values():
             for setting, length in ((setting, n) for setting, lengths in pool.settings.items() for n in lengths):
                 found, seeds = pool.pooled(metric, setting, length), len(pool.values(metric, setting, length))
@@ -109,9 +118,10 @@ def pooled_table(models: list[ModelResults]) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=POOLED_COLUMNS)
 
 
-def section(models: list[ModelResults], corpus: str) -> Section:
+def section(verdicts: list[Verdict], corpus: str) -> Section:
+    models = [verdict.results for verdict in verdicts]
     metrics, rows, inapplicable = compared_metrics(models), [], []
-    for pool in pools(models):
+    for pool in pools(verdicts):
         for setting, lengths in pool.settings.items():
             if pool.reach(setting) == NOT_APPLICABLE:
                 inapplicable.append((pool.name, setting))
@@ -122,13 +132,15 @@ def section(models: list[ModelResults], corpus: str) -> Section:
                     "seeds": len(pool.models),
                     "setting": setting,
                     "length": format_length(length),
+                    "verdict": pool.verdict(setting, length),
                 }
                 row |= {metric.name: _format(pool, metric, setting, length) for metric in metrics}
                 rows.append(row | {"effective length": pool.reach(setting) if length == lengths[0] else ""})
     notes: list[Block] = [
-        f"Samples: {min(each.samples for each in models)}. In brackets: over several seeds, the least and the most; "
-        "for one, the 95% interval. Each model is judged against itself at its own trained length, and has never "
-        f"learned to retrieve if it gets less than {MIN_REFERENCE_RETRIEVAL} there. Then perplexity alone counts."
+        f"Values are on the {models[0].samples} samples that all cells share. In brackets: over several seeds, the "
+        "least and the most; for one, the 95% interval. Each model is judged against itself at its own trained "
+        f"length, and has never learned to retrieve if it gets less than {MIN_REFERENCE_ACCURACY} there. Then "
+        "perplexity alone counts."
     ]
     if inapplicable:
         names, settings = (", ".join(dict.fromkeys(column)) for column in zip(*inapplicable, strict=True))

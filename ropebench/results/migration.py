@@ -5,19 +5,26 @@ Cells are converted one by one, since a folder that has been extended holds both
 
 import math
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 Fields = dict[str, Any]
 
+# The most targets that a sweep took by default, and its needles.
+TARGETS, NEEDLES = 512, 8
+# Its passkey task, which alone has no `about`, and the name that its results take beside those of today's.
+OLD_PASSKEY = "passkey", "passkey-0.2"
+PERPLEXITY = "the exponential of the mean loss on the input's last tokens, which are the same at every length"
+RETRIEVAL = "the share of tokens that the model copies correctly from random runs hidden throughout the input"
 METRICS: dict[str, list[Fields]] = {
     "text": [
-        {"name": "perplexity", "kind": "perplexity", "across_tokenizers": "bits_per_byte"},
+        {"name": "perplexity", "about": PERPLEXITY, "kind": "perplexity", "across_tokenizers": "bits_per_byte"},
         {"name": "bits_per_byte", "kind": "loss", "judged": False},
         {"name": "context_gain", "kind": "gain", "judged": False, "baseline": "perplexity"},
     ],
     "short-text": [{"name": "short_context_cost", "kind": "cost", "judged": False, "baseline": "perplexity"}],
     "needle": [
-        {"name": "retrieval", "ranked_by": "retrieval_nll", "by_depth": True},
+        {"name": "retrieval", "about": RETRIEVAL, "ranked_by": "retrieval_nll", "by_depth": True},
         {"name": "retrieval_nll", "kind": "loss", "judged": False},
     ],
     "passkey": [
@@ -61,3 +68,13 @@ def _result(task: str, old: Fields) -> Fields:
     if task == "passkey":
         scores["passkey"] = [[int(right == size) for right, size in zip(hits, tokens, strict=True)], [1] * len(hits)]
     return {"key": old["key"], "response": _response(old), "scores": scores}
+
+
+def is_picture(path: Path) -> bool:
+    """Its plots bear no mark. Each is a PNG beside an undated SVG, with no CSV of that name as `decay` writes."""
+    vector = path.with_suffix(".svg")
+    if path.suffix not in (".png", ".svg") or not vector.is_file() or path.with_suffix(".csv").exists():
+        return False
+    return (
+        b"Matplotlib" in path.read_bytes() and b"Matplotlib" in (svg := vector.read_bytes()) and b"dc:date" not in svg
+    )

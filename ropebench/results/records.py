@@ -1,7 +1,9 @@
 """The records of a run folder: run.json, one file for each cell, and what a search adds."""
 
+import json
 import math
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -19,8 +21,14 @@ from ropebench.rope.geometry import Geometry
 FORMAT = 2
 RUN, CELLS = "run.json", "cells"
 BEST, SEARCH, RECOMMEND = "best.json", "search.json", "recommend.json"
+SCREENING, JOURNAL, SAMPLES = "screening", "journal.json", "samples.jsonl"
+# For `outputs`, all that a run folder holds is one job: run.json keeps unlike results out.
+JOB = "run"
+PICTURE_MARK = "ropebench, from a run folder"
 # The labels of the two controls.
 PUBLISHED, CROP = "none", "crop"
+# The label of a model behind a URL.
+SERVED = "served"
 
 
 @record
@@ -42,7 +50,8 @@ class Metric:
     by_depth: bool = False
     """Whether its groups are equal parts of the input, in order."""
     task: str = ""
-    """Filled in when the run stores it."""
+    clustered: bool = True
+    """Whether the samples of one document count as one cluster. The run fills in these last two from the task."""
 
     @property
     def higher_is_better(self) -> bool:
@@ -59,6 +68,8 @@ class Response:
     tokens: list[int] = field(factory=list)
     outputs: list[str] = field(factory=list)
     """The text that was generated for each question."""
+    token_losses: list[float] = field(factory=list)
+    """The loss of each scored token. A run keeps these for the first sample's text alone, for `verify`."""
 
     def __attrs_post_init__(self) -> None:
         if not (len(self.loss) == len(self.hits) == len(self.tokens) and math.isfinite(sum(self.loss))):
@@ -135,6 +146,18 @@ class SampleInfo:
 
 
 @record
+class ServerInfo:
+    """What tells one served model from another. It holds no address."""
+
+    engine: str
+    model: str
+    context: int | None
+    losses: list[float]
+    """Of a fixed probe, where the server gives any."""
+    continuation: str
+
+
+@record
 class ModelInfo:
     source: str
     hash: str
@@ -144,6 +167,9 @@ class ModelInfo:
     config: ModelConfig
     samples: list[SampleInfo]
     training: TrainingInfo | None = None
+    tokenizer: str | None = None
+    """A hash of its vocabulary."""
+    server: ServerInfo | None = None
 
 
 @record
@@ -156,6 +182,8 @@ class RunConfig:
     seed: int
     protocol: int
     dtype: str
+    needles: int = 8
+    pack: bool = False
 
 
 @record
@@ -169,6 +197,8 @@ class RunHeader:
     format: int
     settings: RunConfig
     models: dict[str, ModelInfo] = field(factory=dict)
+    guests: dict[str, ModelInfo] = field(factory=dict)
+    """By label, the settings that are other weights or a server, and are judged against the model's reference."""
     metrics: list[Metric] = field(factory=list)
     machines: list[Machine] = field(factory=list)
     kernels: list[str] = field(factory=list)
@@ -197,10 +227,24 @@ class SearchRecord:
 
 
 @record
+class Screened:
+    """A setting that `recommend` tried on the validation set."""
+
+    setting: str
+    samples: int
+    changes: dict[str, str]
+    """Each metric's difference from the reference, as it is printed."""
+    kept: bool
+
+
+@record
 class RecommendRecord:
     model: str
     length: int
     engine: str | None
+    samples: int | None = None
+    minutes: float | None = None
+    screened: list[Screened] = field(factory=list)
 
 
 @dataclass
@@ -224,18 +268,65 @@ class Run:
         return self.folder / CELLS / f"{digest(cell.identity)[:16]}.json"
 
 
-def load_run(folder: Path) -> Run:
+def read_header(folder: Path, tasks: Collection[str] = ()) -> RunHeader:
+    """Format 1 declares no metrics, so there they follow from the `tasks` that its cells have."""
     if not (folder / RUN).is_file():
         raise UsageError(f"{folder} is not a run folder: it has no {RUN}. `ropebench sweep` prints the one it writes.")
     if read_json(folder / RUN).get("format") not in range(1, FORMAT + 1):
-        raise UsageError(f"{folder / RUN} is not of format 1 to {FORMAT}. If a newer ropebench wrote it, upgrade.")
+        raise UsageError(
+            f"{folder / RUN} is not a run of format 1 to {FORMAT}. If a newer ropebench wrote it, upgrade; "
+            "if something else did, choose another folder."
+        )
+    return read_record(folder / RUN, lambda **fields: RunHeader(**migration.header(fields, tasks)), "Restore it.")
+
+
+def load_run(folder: Path) -> Run:
+    read_header(folder)
     advice = "Delete it, and repeat the sweep to compute it again."
     paths = sorted((folder / CELLS).glob("*.json"))
     cells = [read_record(path, lambda **fields: Cell(**migration.cell(fields)), advice) for path in paths]
-    tasks = {task for cell in cells for task in (*cell.results, *cell.failures)}
-    header = read_record(folder / RUN, lambda **fields: RunHeader(**migration.header(fields, tasks)), "Restore it.")
+    header = read_header(folder, {task for cell in cells for task in (*cell.results, *cell.failures)})
     return Run(folder, header, {cell.identity: cell for cell in cells})
+
+
+# What each of a run's files holds, if ropebench wrote it.
+_SIGNATURES = {
+    ".csv": rb"\A(model,corpus,method,base|recipe,setting,length|model,setting,length,verdict),",
+    ".md": rb"(?s)\A## .*(The reference is |Each model is judged)|\A\n\Z",
+    ".tex": rb"\A% Needs \\usepackage\{booktabs",
+    ".html": rb"<title>ropebench: ",
+    ".json": rb'"(searched_on|trail|engine)": ',
+    ".jsonl": rb'\A\{"task": .*"prompt_tokens": ',
+    **dict.fromkeys((".png", ".svg", ".pdf"), PICTURE_MARK.encode()),
+}
+
+
+def is_ours(path: Path) -> bool:
+    """Whether a file that no manifest lists, as in an old or a partly copied folder, was written for its run."""
+    if not (path.parent / RUN).is_file() or (path.suffix == ".json" and not (path.parent / JOURNAL).exists()):
+        return False
+    return bool(re.search(_SIGNATURES[path.suffix], path.read_bytes())) or migration.is_picture(path)
+
+
+def find_runs(root: Path) -> list[Path]:
+    """The run folders in or below a folder, without the screening that `recommend` keeps inside its own."""
+    folders = [path.parent for path in sorted(root.rglob(RUN))]
+    return [folder for folder in folders if not (folder.name == SCREENING and folder.parent in folders)]
+
+
+def read_transcripts(folder: Path) -> Iterator[dict[str, Any]]:
+    """The lines of samples.jsonl, if the run has one."""
+    if (folder / SAMPLES).exists():
+        with (folder / SAMPLES).open("rb") as file:
+            try:
+                yield from (json.loads(line) for line in file if line.strip())
+            except ValueError as error:
+                raise UsageError(f"{folder / SAMPLES} is damaged. Delete it, and repeat the sweep.") from error
 
 
 def read_search(folder: Path) -> SearchRecord:
     return read_record(folder / SEARCH, SearchRecord, "Repeat the search to write it again.")
+
+
+def read_recommend(folder: Path) -> RecommendRecord:
+    return read_record(folder / RECOMMEND, RecommendRecord, "Delete it, and repeat the command.")
