@@ -253,6 +253,20 @@ def test_16_bit_attention_is_as_accurate_as_sdpa_even_with_large_logits(kernel, 
     assert relative_error(got, truth) < slack * relative_error(sdpa, truth)
 
 
+@pytest.mark.parametrize("offset", [0, 10])
+def test_bfloat16_gradients_are_as_accurate_as_sdpas(offset):
+    q, k, v = inputs(2, 2, 200, 200, 32)
+    leaves = [x.bfloat16().requires_grad_() for x in (q + offset, k / (1 + offset) + offset, v)]
+    ours = attention_pytorch.blocked(AttentionInputs(*leaves, Placement(Encoding(()), 200, DEVICE), 32**-0.5))
+    sdpa = torch.nn.functional.scaled_dot_product_attention(*leaves, is_causal=True)
+    exact, direction = [x.detach().double().requires_grad_() for x in leaves], v.flip(2).bfloat16()
+    truths = torch.autograd.grad(oracle.attention(*exact, Encoding(())), exact, direction.double())
+    for got, peer, truth in zip(
+        *(torch.autograd.grad(x, leaves, direction) for x in (ours, sdpa)), truths, strict=True
+    ):
+        assert relative_error(got, truth) < 1.15 * relative_error(peer, truth)
+
+
 @kernels
 def test_alibi_skips_keys_but_never_one_that_matters(kernel):
     q, k, v = inputs(1, 1, 40, 900, 32)

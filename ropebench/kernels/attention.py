@@ -22,7 +22,7 @@ from ropebench.rope.encoding import Encoding
 AUTOTUNE_REPEATS = 5
 CHECKED_KEYS = 300
 # Below these many keys, SDPA wins on a CPU even where blocks have faster matmuls.
-MIN_BLOCKED_KEYS = 1536
+MIN_BLOCKED_KEYS = 1024
 
 
 def attention(

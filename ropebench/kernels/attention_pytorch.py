@@ -21,10 +21,12 @@ from ropebench.kernels import compat, dispatch
 from ropebench.kernels.inputs import AttentionInputs
 from ropebench.kernels.matmul import has_fast_matmul, linear
 
-# Queries in a tile. With gradients, short inputs take as few as MIN_BLOCK, to waste less above the diagonal.
+# Queries in a tile. With gradients, inputs shorter than two blocks take MIN_BLOCK, to waste less above the diagonal.
 MIN_BLOCK, CPU_BLOCK, GPU_BLOCK = 64, 256, 2048
 # Heads share a tile while it has no more bytes than this on a CPU, or keys in all its heads on a GPU.
 SHARED_BYTES, GPU_SHARED_KEYS = 1 << 20, 1 << 15
+# Fewer heads than this are quicker one at a time, through oneDNN.
+MIN_SHARING = 4
 # A larger tile leaves a CPU's cache, and the allocator gives it fresh pages.
 TILE_BYTES = 1 << 24
 SAMPLED_LOGITS = 1 << 22
@@ -91,11 +93,11 @@ def _tiles(inputs: AttentionInputs) -> "_Tiles":
     operands, keys = replace(inputs, q=inputs.q.to(wide), k=inputs.k.to(wide)).bands(), inputs.k.shape[2]
     scale = inputs.scale / (inputs.softcap or 1)
     q, k = [(q * scale).flatten(0, 1) for q, _ in operands], [flat(k) for _, k in operands]
-    v = inputs.v if inputs.v.is_cpu and has_fast_matmul(inputs.v.dtype) and not inputs.needs_grad else inputs.v.to(wide)
+    v = inputs.v if inputs.v.is_cpu and has_fast_matmul(inputs.v.dtype) else inputs.v.to(wide)
     slopes, reach = None, torch.full((len(q[0]),), keys)
     if inputs.placement.encoding.slopes:
         slopes, reach = inputs.placement.slopes.repeat(len(inputs.q)), inputs.alibi_reach().flatten()
-    cpu_block = min(CPU_BLOCK, max(MIN_BLOCK, keys // 16)) if inputs.needs_grad else CPU_BLOCK
+    cpu_block = MIN_BLOCK if inputs.needs_grad and keys < 2 * CPU_BLOCK else CPU_BLOCK
     sinks = None if inputs.sinks is None else inputs.sinks.to(wide).repeat(len(inputs.q))[:, None, None]
     block = cpu_block if inputs.q.is_cpu else dispatch.size(GPU_BLOCK)
     return _Tiles(q, k, flat(v), sinks, inputs.edges(), slopes, reach, inputs.softcap, block)
@@ -105,7 +107,8 @@ def _tiles(inputs: AttentionInputs) -> "_Tiles":
 class _Tiles:
     """Tensors are (batch * heads, tokens, head_dim). `q` and `k` have one for each band.
 
-    `q` is already multiplied by the scale, and divided by any softcap.
+    `q` is already multiplied by the scale, and divided by any softcap. Logits and their gradients have its dtype.
+    Every other matmul takes `v`'s, which may be narrower.
     """
 
     q: list[Tensor]
@@ -123,7 +126,7 @@ class _Tiles:
         (heads, queries, _), (key_heads, keys, _) = self.q[0].shape, self.v.shape
         block, group, alike = min(self.block, queries), heads // key_heads, heads // len(self.edges)
         logits = SHARED_BYTES // self.q[0].element_size() if self.v.is_cpu else GPU_SHARED_KEYS * self.block
-        fitting = logits // (block * keys)
+        fitting = logits // (block * keys) if logits >= MIN_SHARING * block * keys else 0
         together, past, reach = fitting // group * group or 1, keys - queries, self.reach.tolist()
         for row, first_keys in enumerate(self.edges[:, -1].tolist()):
             blocks, stop = [], queries
@@ -211,13 +214,15 @@ class _Tiles:
 
     def backward(self, grad: Tensor) -> tuple[list[Tensor], list[Tensor], Tensor, Tensor | None]:
         # With the keys' and values' gradients transposed, no tile of weights needs a copy.
-        *k_grads, v_grad = (x.new_zeros(x.mT.shape) for x in (*self.k, self.v))
+        *k_grads, v_grad = (grad.new_zeros(x.mT.shape) for x in (*self.k, self.v))
         q_grads, sink_grad = [torch.zeros_like(q) for q in self.q], grad.new_zeros(len(grad), 1, 1)
+        narrow, v = self.v.dtype, self.v.to(grad.dtype)
+        q, k = ([x.to(narrow) for x in operand] for operand in (self.q, self.k))
         for heads, rows, keys in self:
             shared, edges = self.shared(heads), self.edges_in(heads, rows, keys)
             scores = self.scores(heads, rows, keys, edges)
             cap_slope = self.softcap - scores.square().div_(self.softcap) if self.softcap else None
-            rest = _matmul(grad[heads, rows], self.v[shared, keys])
+            rest = _matmul(grad[heads, rows], v[shared, keys])
             if self.sinks is None:
                 weights = _softmax_(self.mask_(scores, heads, edges))
             else:
@@ -225,17 +230,17 @@ class _Tiles:
                 sunk = (self.sinks[heads] - lse).sigmoid()
                 weights.mul_((lse - self.sinks[heads]).sigmoid())
                 sink_grad[heads] -= (sunk * (weights * rest).sum(2, keepdim=True)).sum(1, keepdim=True)
-            _add_outer(v_grad[shared, :, keys], grad[heads, rows], weights)
+            _add_outer(v_grad[shared, :, keys], grad[heads, rows].to(narrow), weights.to(narrow))
             rest = compat.softmax_backward_(rest, weights)
-            rest = rest if cap_slope is None else rest.mul_(cap_slope)
+            rest = (rest if cap_slope is None else rest.mul_(cap_slope)).to(narrow)
             for band, first, mask in self.bands(edges, keys.stop - keys.start):
                 logit_grad, seen = rest[..., first:], slice(keys.start + first, keys.stop)
                 if mask is not None:
                     logit_grad = logit_grad * mask
                     rest[..., first:].sub_(logit_grad)
-                q_grads[band][heads, rows] = _matmul(logit_grad, self.k[band][shared, seen].mT)
-                _add_outer(k_grads[band][shared, :, seen], self.q[band][heads, rows], logit_grad)
-        return q_grads, [x.mT for x in k_grads], v_grad.mT, None if self.sinks is None else sink_grad
+                q_grads[band][heads, rows] = _matmul(logit_grad, k[band][shared, seen].mT)
+                _add_outer(k_grads[band][shared, :, seen], q[band][heads, rows], logit_grad)
+        return q_grads, [x.mT for x in k_grads], v_grad.mT.to(narrow), None if self.sinks is None else sink_grad
 
 
 def _softmax_(logits: Tensor) -> Tensor:
