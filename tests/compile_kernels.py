@@ -1,9 +1,10 @@
 """Compile the Triton kernels for GPUs that need not be present, and print what each needs, as JSON lines.
 
-    python tests/compile_kernels.py CAPABILITY
+    python tests/compile_kernels.py CAPABILITY [PATTERN]
 
 The real launch code runs against a stand-in driver, so the kernels are specialised just as a launch would.
 Every shipped tile size is compiled. Setting COMPILE_EVERYTHING does so for every variant.
+A pattern picks the cases whose descriptions match it.
 """
 
 import json
@@ -112,7 +113,10 @@ def jobs(everything):
 if __name__ == "__main__":
     compiled = compile_instead_of_running(int(sys.argv[1]))
     for launch, arguments in jobs("COMPILE_EVERYTHING" in os.environ):
+        case = " ".join(map(str, arguments))
+        if not re.search("".join(sys.argv[2:]), case):
+            continue
         launch(*arguments)
         for kernel in compiled:
-            print(json.dumps({"case": " ".join(map(str, arguments)), **resources(kernel)}), flush=True)
+            print(json.dumps({"case": case, **resources(kernel)}), flush=True)
         compiled.clear()

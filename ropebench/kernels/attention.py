@@ -57,20 +57,20 @@ def attention(
     _check(q, k, v, placement, keys)
     _check_options(q, sliding_window, chunk, softcap, sinks)
     is_interleaved(layout)
-    keys_rotated = cache is not None and placement.encoding.far is None
+    keys_rotated = cache is not None and not (placement.encoding.far_bands or placement.encoding.heads)
     if keys_rotated:
         (k,) = rotate((k,), placement.near.between(past, keys), layout, kernel)
     if cache:
         k, v = cache.append(k, v)
-    if placement.encoding.logn_length:
-        q = (q * placement.query_scale[:, :, keys - q.shape[2] : keys]).to(q.dtype)
-    if placement.logit_scale is not None:
-        rotated = torch.arange(q.shape[-1], device=q.device) < 2 * len(placement.encoding.frequencies)
-        q = (q * torch.where(rotated, placement.logit_scale.float(), 1)).to(q.dtype)
     window, chunk = (size if size and size < keys else None for size in (sliding_window, chunk))
-    scale = (q.shape[-1] ** -0.5 if scale is None else scale) * placement.encoding.softmax_multiplier
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
     inputs = AttentionInputs(q, k, v, placement, scale, layout, kernel, window, keys_rotated, softcap, sinks, chunk)
     dispatch.show(inputs)
+    results = list(map(_run, inputs.prepared()))
+    return results[0] if len(results) == 1 else torch.cat(results, 1)
+
+
+def _run(inputs: AttentionInputs) -> Tensor:
     backend = choose(inputs)
     dispatch.record(f"attention:{backend}")
     return BACKENDS[backend](inputs)
@@ -79,19 +79,27 @@ def attention(
 def _check(q: Tensor, k: Tensor, v: Tensor, placement: Placement, keys: int) -> None:
     check_alike(q, k)
     batch, heads, queries, head_dim = q.shape
-    encoding = placement.encoding
     if (v.shape[:-1], v.dtype, v.device) != (k.shape[:-1], k.dtype, k.device) or not v.shape[-1]:
         raise UsageError(f"v {tuple(v.shape)} must have the dtype, device and first three sizes of k {tuple(k.shape)}.")
     if 0 in (*q.shape, *k.shape) or heads % k.shape[1]:
         raise UsageError(f"q {tuple(q.shape)} and k {tuple(k.shape)} must not be empty, and k's heads must divide q's.")
     if not queries <= keys <= placement.length:
         raise UsageError(f"There are {keys} keys: too few for {queries} queries, or more than {placement.length}.")
-    if 2 * len(encoding.frequencies) > head_dim:
-        raise UsageError(f"The encoding rotates {len(encoding.frequencies)} pairs; a head has {head_dim} dimensions.")
-    if encoding.slopes is not None and (len(encoding.slopes) != heads or min(encoding.slopes) <= 0):
-        raise UsageError(f"The encoding needs one positive slope for each of {heads} heads.")
+    _check_encoding(placement.encoding, heads, head_dim)
     if placement.device.type != q.device.type or (placement.padding and len(placement.padding) != batch):
         raise UsageError(f"The placement must be on {q.device}, with any padding given for each of {batch} rows.")
+
+
+def _check_encoding(encoding: Encoding, heads: int, head_dim: int) -> None:
+    if encoding.layers:
+        raise UsageError("This encoding differs by layer. Pass placement.for_layer(index).")
+    if encoding.heads and len(encoding.heads) != heads:
+        raise UsageError(f"The encoding has {len(encoding.heads)} heads, and the model has {heads}.")
+    for own in encoding.heads or [encoding]:
+        if 2 * len(own.frequencies) > head_dim:
+            raise UsageError(f"The encoding rotates {len(own.frequencies)} pairs; a head has {head_dim} dimensions.")
+        if own.slopes is not None and (len(own.slopes) != (1 if encoding.heads else heads) or min(own.slopes) <= 0):
+            raise UsageError(f"The encoding needs one positive slope for each of {heads} heads.")
 
 
 def _check_options(
@@ -154,9 +162,15 @@ def _autotune_key(inputs: AttentionInputs) -> tuple[object, ...]:
     (batch, heads, queries, head_dim), (_, key_heads, keys, _) = inputs.q.shape, inputs.k.shape
     sizes = ((size - 1).bit_length() for size in (batch, queries, keys))
     encoding = inputs.placement.encoding
-    variant = inputs.is_plain, encoding.far is None, encoding.slopes is None, len(encoding.frequencies), inputs.layout
+    variant = (
+        inputs.is_plain,
+        len(encoding.far_bands),
+        encoding.slopes is None,
+        len(encoding.frequencies),
+        inputs.layout,
+    )
     shape = heads, key_heads, head_dim, queries == keys, *sizes
-    extras = inputs.v.shape[3], inputs.softcap is None, inputs.sinks is None, inputs.chunk is None
+    extras = inputs.v.shape[3], inputs.softcap is None, inputs.sinks is None, inputs.is_banded_by_distance
     return inputs.q.device, inputs.q.dtype, inputs.keys_rotated, *shape, *variant, *extras
 
 
@@ -188,6 +202,12 @@ def _triton_agrees(inputs: AttentionInputs) -> bool:
     encoding = inputs.placement.encoding
     if encoding.far:
         encoding = replace(encoding, far=replace(encoding.far, window=CHECKED_KEYS // 3))
+    step = CHECKED_KEYS // (len(encoding.bands) + 2)
+    bands = (
+        replace(band, start=number * step) if band.chunk == 1 else replace(band, start=number, chunk=step)
+        for number, band in enumerate(encoding.bands, 1)
+    )
+    encoding = replace(encoding, bands=tuple(bands))
     v, chunk = probe(key_heads, CHECKED_KEYS, inputs.v.shape[3]).flip(2), inputs.chunk and 2 * CHECKED_KEYS // 3
     small = replace(inputs, q=q, k=k, v=v, chunk=chunk, placement=Placement(encoding, CHECKED_KEYS, q.device))
     backends = {"fused": _triton, "reference": attention_pytorch.blocked}

@@ -135,7 +135,7 @@ def attend(inputs: AttentionInputs, rotate_keys: bool | None = None) -> Tensor:
     first_real = placement.first_real if placement.padding else None
     alibi = (placement.slopes, inputs.alibi_reach()) if encoding.slopes else (None, None)
     sinks = None if inputs.sinks is None else inputs.sinks.float().contiguous()
-    windows = encoding.far.window if encoding.far else keys, inputs.sliding_window or keys
+    windows = min([keys, *(band.start for band in encoding.far_bands)]), inputs.sliding_window or keys
     softcap = inputs.softcap and float(inputs.softcap)
     scalars = batch, heads, queries, keys, *windows, splits, keys_per_split, inputs.scale, softcap
     variant = group, packed, head_dim, v_dim, pairs, inputs.layout == "interleaved", rotate_keys
@@ -148,6 +148,8 @@ def attend(inputs: AttentionInputs, rotate_keys: bool | None = None) -> Tensor:
     with torch.cuda.device_of(q):
         for index, (launch, target) in enumerate(zip(launches, targets, strict=True)):
             ks = [k if rotate_keys or inputs.keys_rotated else inputs.rotated(k, angles) for _, angles in launch]
+            if ks[0].stride() != ks[-1].stride():  # The kernel reads both with one set of strides.
+                ks = [x.contiguous() for x in ks]
             sources: list[Any] = [*ks, v]
             strides: list[Any] = [ks[0].stride()[:3], v.stride()[:3]]
             if tile.descriptors and not (rotate_keys and reloads) and _describable(ks[0]) and _describable(v):

@@ -76,11 +76,11 @@ def sampled_logits(inputs: AttentionInputs, positions: Tensor) -> Iterator[tuple
 
     A key that a query cannot see has the logit minus infinity. The batch is one row, with no padding.
     """
-    whole, (_, heads, queries, _), keys = _tiles(inputs), inputs.q.shape, inputs.k.shape[2]
+    parts, (_, heads, queries, _), keys = list(map(_tiles, inputs.prepared())), inputs.q.shape, inputs.k.shape[2]
     for some in positions.cpu().split(max(1, SAMPLED_LOGITS // (heads * keys))):
         rows = some - keys + queries
-        tiles = replace(whole, q=[x[:, rows] for x in whole.q], edges=whole.edges[..., rows])
-        logits = tiles.logits(slice(0, heads), slice(None), slice(0, keys))
+        chosen = (replace(part, q=[x[:, rows] for x in part.q], edges=part.edges[..., rows]) for part in parts)
+        logits = torch.cat([tiles.logits(slice(0, len(tiles.reach)), slice(None), slice(0, keys)) for tiles in chosen])
         yield logits, (some[:, None] - torch.arange(keys)).to(logits.device)
 
 

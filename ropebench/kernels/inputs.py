@@ -1,15 +1,21 @@
 """What attention works on: an encoding laid over tokens, the KV cache, and the inputs of one call."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ropebench.errors import UsageError
 from ropebench.kernels.rotation import Angles, angle_device, rotate
 from ropebench.rope.encoding import Encoding
+from ropebench.rope.geometry import Floats
+
+# The tables of layers and heads that have encodings of their own are kept for up to this many tokens in all.
+KEPT_TOKENS = 1 << 19
 
 
 class Placement:
@@ -35,6 +41,8 @@ class Placement:
         self.near = self._angles(self._counts)
         self.logit_scale: Tensor | None = None
         self._others: dict[tuple[Encoding, torch.device], Placement] = {}
+        self._parts: dict[Encoding, Placement] = {}
+        self._room = KEPT_TOKENS // length
 
     def vary(self, frequencies: Tensor, attention_factor: Tensor | None = None) -> None:
         """Let tensors stand in for the encoding's numbers, so that gradients reach them. Call it before any use."""
@@ -57,17 +65,37 @@ class Placement:
             self._others[key] = Placement(key[0], self.length, device, self.padding)
         return self._others[key]
 
+    def for_layer(self, index: int) -> "Placement":
+        """What the model's layer with this index passes to `attention`. Layers count from 0."""
+        layers = self.encoding.layers
+        if layers and index >= len(layers):
+            raise UsageError(f"The encoding has {len(layers)} layers, and the model has more.")
+        return self._part(layers, index) if layers else self
+
+    def for_head(self, index: int) -> "Placement":
+        return self._part(self.encoding.heads, index)
+
+    def _part(self, parts: tuple[Encoding, ...], index: int) -> "Placement":
+        if (placement := self._parts.get(parts[index])) is None:
+            placement = Placement(self.encoding.passed_to(parts[index]), self.length, self.device, self.padding)
+            placement._room = self._room // len(parts)
+            if len(self._parts) < self._room:
+                self._parts[parts[index]] = placement
+        return placement
+
     def _angles(self, positions: Tensor) -> Angles:
         return Angles(positions, self._frequencies, self.encoding.attention_factor)
 
     @cached_property
     def far_bands(self) -> list[tuple[Angles, Angles]]:
         """The angles of queries and of keys in each band beyond the nearest."""
-        far = self.encoding.far
-        if far is None:
-            return []
-        keys = (self._counts // far.group).double() * far.rate
-        return [(self._angles(keys + far.query_offset), self._angles(keys))]
+
+        def angles(positions: Floats) -> Angles:
+            return self._angles(torch.from_numpy(positions).squeeze(2).to(self._counts.device))
+
+        tokens = (np.arange(float(self.length)) - np.array(self.padding or (0,))[:, None]).clip(min=0)
+        placed = (band.positions(tokens) for band in self.encoding.far_bands)
+        return [(angles(queries), angles(keys)) for queries, keys in placed]
 
     @cached_property
     def query_scale(self) -> Tensor:
@@ -84,7 +112,7 @@ class Placement:
 class KVCache:
     """Room for `capacity` tokens, allocated at the first append.
 
-    `attention` stores keys rotated, except under a two-window encoding, where a key's angle depends on the query.
+    `attention` stores keys rotated, unless a key's angle depends on the query or on its head.
     """
 
     def __init__(self, capacity: int) -> None:
@@ -136,18 +164,42 @@ class AttentionInputs:
         """Whether causal SDPA on rotated q and k is the whole of it."""
         encoding = self.placement.encoding
         masked = self.placement.padding or self.sliding_window or self.chunk
-        reweighted = encoding.far or encoding.slopes or self.softcap or self.sinks is not None
+        reweighted = encoding.far_bands or encoding.slopes or self.softcap or self.sinks is not None
         return not (masked or reweighted) and self.v.shape == self.k.shape
 
     @property
     def is_banded_by_distance(self) -> bool:
         """Whether there are at most two bands, and a key's distance alone says which it is in, if any."""
-        return not self.chunk
+        bands = self.placement.encoding.far_bands
+        return not self.chunk and len(bands) <= 1 and all(band.chunk == 1 for band in bands)
 
     @property
     def needs_grad(self) -> bool:
         tensors = self.q, self.k, self.v, self.sinks, self.placement.near.frequencies
         return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+    def prepared(self) -> Iterator["AttentionInputs"]:
+        """What the backends take: the heads that share an encoding, with its multipliers applied to q and the scale."""
+        encodings, group = self.placement.encoding.heads, self.q.shape[1] // self.k.shape[1]
+        if not encodings:
+            yield self._multiplied()
+            return
+        alike = all(own == encodings[head - head % group] and not own.slopes for head, own in enumerate(encodings))
+        step = group if alike else 1
+        for head in range(0, len(encodings), step):
+            heads, shared = slice(head, head + step), slice(head // group, head // group + 1)
+            q, k, v = self.q[:, heads], self.k[:, shared], self.v[:, shared]
+            sinks = None if self.sinks is None else self.sinks[heads]
+            yield replace(self, q=q, k=k, v=v, sinks=sinks, placement=self.placement.for_head(head))._multiplied()
+
+    def _multiplied(self) -> "AttentionInputs":
+        q, placement, encoding, keys = self.q, self.placement, self.placement.encoding, self.k.shape[2]
+        if encoding.logn_length:
+            q = (q * placement.query_scale[:, :, keys - q.shape[2] : keys]).to(q.dtype)
+        if placement.logit_scale is not None:
+            rotated = torch.arange(q.shape[-1], device=q.device) < 2 * len(encoding.frequencies)
+            q = (q * torch.where(rotated, placement.logit_scale.float(), 1)).to(q.dtype)
+        return replace(self, q=q, scale=self.scale * encoding.softmax_multiplier)
 
     def rotated(self, x: Tensor, angles: Angles) -> Tensor:
         """q or k, turned by the angles of its own tokens."""
@@ -170,13 +222,14 @@ class AttentionInputs:
 
     def edges(self) -> Tensor:
         """(batch or 1, bands + 1, queries), on the CPU. Band b of a query runs from key edges[b + 1] up to edges[b]."""
-        keys, far = self.k.shape[2], self.placement.encoding.far
-        tokens = torch.arange(keys - self.q.shape[2], keys)
-        first = torch.tensor(self.placement.padding or (0,))[:, None, None]
+        keys, padding = self.k.shape[2], np.array(self.placement.padding or (0,))[:, None]
+        tokens = np.arange(keys - self.q.shape[2], keys) - padding
+        lowest = np.maximum(tokens + 1 - (self.sliding_window or keys), 0)
         if self.chunk:
-            first = first + (tokens - first).clamp_(min=0) // self.chunk * self.chunk
-        windows = torch.tensor([0, *([far.window] if far else []), keys]).clamp_(max=self.sliding_window or keys)
-        return (tokens + 1 - windows[:, None]).maximum(first)
+            lowest = np.maximum(lowest, tokens // self.chunk * self.chunk)
+        stops = [(tokens // band.chunk - band.start + 1) * band.chunk for band in self.placement.encoding.far_bands]
+        edges = np.minimum.accumulate(np.stack([tokens + 1, *stops, lowest], 1).clip(min=lowest[:, None]), 1)
+        return torch.from_numpy(edges + padding[:, None])
 
     def alibi_reach(self) -> Tensor:
         """For each row and head, a distance from which all keys together weigh less than rounding error.

@@ -22,7 +22,7 @@ def angle_device(device: torch.device) -> torch.device:
 
 @dataclass(frozen=True, eq=False)
 class Angles:
-    """positions (batch or 1, length) times float64 frequencies (pairs,).
+    """positions (batch or 1, length) times float64 frequencies (pairs,). A third axis gives each pair its own.
 
     Angles are always formed in float64: float32 is wrong in the second digit at position 1,000,000.
     """
@@ -46,7 +46,7 @@ class Angles:
             cos, sin = whole.cos_sin(dtype)
             return cos[:, tokens], sin[:, tokens]
         if dtype not in self._tables:
-            angles = self.positions.to(torch.float64).contiguous()[..., None] * self.frequencies
+            angles = torch.atleast_3d(self.positions.to(torch.float64).contiguous()) * self.frequencies
             cos, sin = angles.cos(), angles.sin()
             if self.magnitude != 1:
                 cos, sin = cos * self.magnitude, sin * self.magnitude
@@ -128,6 +128,7 @@ def rotate(tensors: tuple[Tensor, ...], angles: Angles, layout: str, kernel: str
     device, dtype = tensors[0].device, tensors[0].dtype
     interleaved = is_interleaved(layout)
     fused = dispatch.may_fuse(kernel, device, dtype) and (kernel == "fused" or _fused_works(device, dtype))
+    fused &= angles.positions.ndim == 2  # The rotation kernel takes one position for all of a token's pairs.
     if angles.frequencies.shape[0] == 0:
         return tensors
     run: Rotate = _rotate_pytorch
@@ -169,7 +170,7 @@ class _Rotation(torch.autograd.Function):
         if results := ctx.saved_tensors[2:]:
             pairs = angles.frequencies.shape[0]
             angle_grad = sum(_angle_grad(y, grad, pairs, interleaved) for y, grad in zip(results, grads, strict=True))
-            frequency_grad = (angles.positions[..., None] * angle_grad).sum((0, 1)) * (-1 if inverse else 1)
+            frequency_grad = (torch.atleast_3d(angles.positions) * angle_grad).sum((0, 1)) * (-1 if inverse else 1)
         rotated_back = _Rotation.apply(run, angles, interleaved, not inverse, angles.frequencies, *grads)
         return None, None, None, None, frequency_grad, *rotated_back
 

@@ -41,12 +41,13 @@ class RotaryEmbedding(nn.Module):
             raise UsageError(f"Positions in {position_ids.dtype} are already rounded. Pass integers.")
         length = self.length or (int(position_ids.max()) + 1 if position_ids.numel() else 1)
         encoding = self.method.encode(self.geometry, length, self.factor)
-        if encoding.far or encoding.logn_length:
-            raise UsageError("Two-window methods and logn are more than a table. Use ropebench.attention for them.")
+        if not encoding.is_table or encoding.softmax_multiplier != 1:
+            raise UsageError("This method is more than a table of cos and sin. Use ropebench.attention for it.")
         positions = position_ids.to(angle_device(position_ids.device))
         frequencies = torch.tensor(encoding.frequencies, dtype=torch.float64, device=positions.device)
-        cos, sin = Angles(positions, frequencies, encoding.attention_factor).cos_sin(dtype)
-        return cos.to(position_ids.device), sin.to(position_ids.device)
+        tables = Angles(positions.reshape(1, -1), frequencies, encoding.attention_factor).cos_sin(dtype)
+        cos, sin = (table.view(*positions.shape, len(frequencies)).to(position_ids.device) for table in tables)
+        return cos, sin
 
     def complex_table(self, position_ids: Tensor) -> Tensor:
         """cos + i sin, in complex64."""

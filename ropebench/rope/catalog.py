@@ -9,7 +9,7 @@ from typing import Any, get_args, get_type_hints
 
 from ropebench.errors import UsageError, choose
 from ropebench.options import format_number, parse_length, parse_number
-from ropebench.rope import longrope, scaling, windows
+from ropebench.rope import bands, longrope, scaling, windows
 from ropebench.rope.method import Method
 
 METHODS: dict[str, type[Method]] = {
@@ -28,6 +28,9 @@ METHODS: dict[str, type[Method]] = {
     "leaky-rerope": windows.LeakyReRope,
     "self-extend": windows.SelfExtend,
     "jet-long": windows.JetLong,
+    "dca": bands.DualChunk,
+    "lampe": bands.LaMpe,
+    "dpe": bands.Dpe,
 }
 
 

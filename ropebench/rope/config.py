@@ -107,7 +107,7 @@ def close_frequencies(ours: Encoding, theirs: Encoding) -> bool:
 
 def same_table(ours: Encoding, theirs: Encoding) -> bool:
     first, second = [(*encoding.frequencies, encoding.attention_factor) for encoding in (ours, theirs)]
-    return not (ours.far or ours.logn_length) and bool(np.allclose(first, second, rtol=1e-9, atol=0))
+    return ours.is_table and bool(np.allclose(first, second, rtol=1e-9, atol=0))
 
 
 def candidates(

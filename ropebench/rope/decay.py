@@ -10,9 +10,11 @@ from ropebench.rope.geometry import Floats, Geometry
 
 def _angles(encoding: Encoding, distances: Floats) -> Floats:
     """(distances, pairs) between a query at each distance and a key at position 0."""
-    if far := encoding.far:
-        distances = np.where(distances < far.window, distances, distances // far.group * far.rate + far.query_offset)
-    return np.outer(distances, encoding.frequencies)
+    apart = distances[:, None]
+    for band in encoding.far_bands:
+        query, key = band.positions(distances)[0], band.positions(np.zeros(1))[1]
+        apart = np.where(distances[:, None] // band.chunk < band.start, apart, query - key)
+    return apart * encoding.frequencies
 
 
 def roformer_bound(encoding: Encoding, distances: Floats) -> Floats:
