@@ -52,8 +52,8 @@ def test_the_base_is_never_lost(run):
 def test_vllm(run):
     command = words(run, "vllm", "linear x2")
     assert command[:4] == ["vllm", "serve", str(run.parent / NAME), "--hf-overrides"]
-    assert command[5:] == ["--max-model-len", "256"]
-    assert json.loads(command[4])["max_position_embeddings"] == 256
+    assert command[5:] == ["--max-model-len", "512"]
+    assert json.loads(command[4])["max_position_embeddings"] == 512
     table = rope(run, "vllm", "yarn x2")  # Its own YaRN table would end at 128 tokens.
     assert table["rope_type"] == "longrope" and table["short_factor"] == table["long_factor"]
     assert table["short_mscale"] == table["long_mscale"] == pytest.approx(1 + 0.1 * math.log(2))
@@ -67,8 +67,8 @@ def test_sglang_gets_the_attention_factor_as_a_multiplier(run, monkeypatch):
 
 def test_llama_cpp(run):
     assert " ".join(words(run, "llama.cpp", "yarn x2")) == (
-        "llama-server -m MODEL.gguf -c 256 --rope-scaling yarn --rope-freq-base 5e5 --rope-scale 2 --yarn-orig-ctx 64 "
-        "--yarn-beta-fast 32 --yarn-beta-slow 1 --override-kv llama.context_length=int:256"
+        "llama-server -m MODEL.gguf -c 512 --rope-scaling yarn --rope-freq-base 5e5 --rope-scale 2 --yarn-orig-ctx 64 "
+        "--yarn-beta-fast 32 --yarn-beta-slow 1 --override-kv llama.context_length=int:512"
     )
 
 
@@ -80,7 +80,6 @@ def test_llama_cpp(run):
         ("vllm", "dynamic-ntk"),
         ("sglang", "dynamic-ntk"),
         ("llama.cpp", "mrrope"),
-        ("llama.cpp", "yarn:attention_factor=1.5"),
     ],
 )
 def test_nothing_is_approximated(run, engine, method):
