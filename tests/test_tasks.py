@@ -60,12 +60,30 @@ def test_each_needle_lies_whole_in_its_eighth_and_is_repeated(bundled, sample, l
 def test_passkeys_are_stated_in_order_of_depth_and_asked_for_at_the_end(bundled, sample):
     probe = Passkey(bundled, 0, 1).probe(sample, 1500)
     text, depths = bundled.tokenizer.decode(probe.tokens.tolist()), []
-    for group in probe.groups:
+    for group in probe.groups[:4]:
         code = bundled.tokenizer.decode(probe.tokens[group].tolist())
         assert len(code) == 6 and code.strip().isdigit()
         assert text.count(f"is{code}") == 2
         depths.append(text.index(f"is{code}. You will"))
     assert depths == sorted(depths)
+
+
+@pytest.mark.parametrize(("ending", "score"), [(".", 1), ("7.", 0)])
+def test_a_passkey_with_one_more_digit_is_wrong(bundled, backend, sample, ending, score):
+    task = Passkey(bundled, 0, 1)
+    probe = task.probe(sample, 1500)
+    answers = np.roll(probe.tokens, -1)
+    answers[[group[-1] for group in probe.groups[:4]]] = bundled.encode(ending)[0]
+
+    class Network:
+        def __call__(self, tokens, last, *rest):
+            return torch.from_numpy(answers[None, :-1][:, -last:, None])
+
+        def logits(self, states):
+            return torch.eye(2048)[states[:, 0]]
+
+    response, _ = replace(backend, network=Network()).answer(probe, Encoding(()))
+    assert task.score(sample, probe, response)["passkey"] == ([score] * 4, [1] * 4)
 
 
 def test_targets_are_not_off_by_one(backend):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ropebench.data.samples import Sample
-from ropebench.models.backend import Request
+from ropebench.models.backend import Probe, Request
 from ropebench.results.records import Metric, Response
 from ropebench.tasks.needle import Needle, NeedleTask
 from ropebench.tasks.task import Scores
@@ -18,8 +18,14 @@ class Passkey(NeedleTask):
         return [Metric("passkey", about=about, ranked_by="passkey_nll"), Metric("passkey_nll", "loss", judged=False)]
 
     def score(self, sample: Sample, request: Request, response: Response) -> Scores:
-        exact = [int(hits == size) for hits, size in zip(response.hits, response.tokens, strict=True)]
-        return super().score(sample, request, response) | {"passkey": (exact, [1] * len(exact))}
+        whole = [hits == size for hits, size in zip(response.hits, response.tokens, strict=True)]
+        exact = [int(code and stop) for code, stop in zip(whole[:DEPTHS], whole[DEPTHS:], strict=True)]
+        return {"passkey": (exact, [1] * DEPTHS), "passkey_nll": (response.loss[:DEPTHS], response.tokens[:DEPTHS])}
+
+    def probe(self, sample: Sample, length: int) -> Probe:
+        """The codes' groups, then their full stops'. A model that would add a digit has not recalled the code."""
+        probe = super().probe(sample, length)
+        return Probe(probe.tokens, [group[:-1] for group in probe.groups] + [group[-1:] for group in probe.groups])
 
     def draw_needles(self, rng: np.random.Generator, length: int) -> list[Needle]:
         places, codes = rng.choice(PLACES, DEPTHS, replace=False), rng.choice(90_000, DEPTHS, replace=False) + 10_000
@@ -29,5 +35,5 @@ class Passkey(NeedleTask):
         claim = f"The passkey for the {place} is"
         hidden = self.model.encode(f"\n\nKeep this in mind. {claim} {code}. You will be asked for it.\n\n")
         question = f"\n\nWhich passkey opens the {place}? {claim}"
-        asked = self.model.encode(f"{question} {code}")
+        asked = self.model.encode(f"{question} {code}.")
         return Needle(np.array(hidden), np.array(asked), len(asked) - len(self.model.encode(question)))
