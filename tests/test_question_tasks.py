@@ -2,6 +2,7 @@
 
 import json
 import re
+import string
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -13,6 +14,7 @@ from helpers import default_samples
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from readers import CHATML, TURNS, instruct, mean_score
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from ropebench import UsageError
 from ropebench.data.samples import Sample
@@ -100,6 +102,13 @@ def test_a_needle_stands_between_sentences(bundled):
     assert len(re.findall(r"well\. The secret number for [a-z-]+ is \d{7}\. It was", prefix)) == 4
 
 
+def test_a_sentencepiece_tokenizer_adds_no_space_between_the_parts_of_a_prompt(bundled, sample):
+    tokenizer = Tokenizer(models.BPE({character: n for n, character in enumerate("\u2581" + string.printable)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    prompt = build("ruler:tasks=multikey-2", replace(bundled, tokenizer=tokenizer)).probe(sample, 600).prompt(0)
+    assert re.search(r"(\nThe secret number for \S+ is \d{7}\.){4}\n\nQuestion: .*\?\nThe", tokenizer.decode(prompt))
+
+
 def test_keys_do_not_repeat_when_the_word_lists_run_out():
     assert len(set(islice(words(np.random.default_rng(0)), 20_000))) == 20_000
 
@@ -167,6 +176,11 @@ def test_a_faulty_record_is_named(record, message):
 def test_passages_that_cannot_fill_the_input_are_refused(bundled, sample):
     with pytest.raises(UsageError, match="do not fill 2,000 tokens"):
         build(f"qa:file={write_records(RECORDS[:20])}:haystack=passages", bundled).probe(sample, 2000)
+
+
+def test_a_passage_that_is_too_long_shows_before_any_sample_meets_it(bundled, sample):
+    records = [*RECORDS, RECORDS[0] | {"context": "word " * 3000}]
+    assert build(f"qa:file={write_records(records)}", bundled).minimum_length(sample) > 3000
 
 
 def test_the_template_stays_whole_under_crop_and_a_users_text_stays_text(chatting, sample):

@@ -90,8 +90,17 @@ class QA(QuestionTask):
             hands.append(hand)
         return hands[index % len(hands)]
 
+    def minimum_length(self, sample: Sample) -> int:
+        """Also that of the longest passage, so that it cannot end a sweep in a later round."""
+        longest = max(self.passages, key=len)
+        alone = self._puzzle([(longest, list(self.passages[longest])[: self.questions])], sample, 0)
+        return max(super().minimum_length(sample), self.length_needed(alone))
+
     def puzzle(self, sample: Sample, length: int) -> Puzzle:
-        rng, hand = self.generator(sample), self._hand(sample.index)
+        return self._puzzle(self._hand(sample.index), sample, length)
+
+    def _puzzle(self, hand: Hand, sample: Sample, length: int) -> Puzzle:
+        rng = self.generator(sample)
         hand = [hand[index] for index in rng.permutation(len(hand))]
         needles, depths = [self._tokens(passage) for passage, _ in hand], haystacks.spread_depths(rng, len(hand))
         smallest = sum(map(len, needles))

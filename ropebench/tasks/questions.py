@@ -160,9 +160,14 @@ class QuestionTask(Task):
         ]
 
     def cost(self, length: int) -> float:
-        blank = Sample(0, "", np.zeros(0, dtype=np.int64))
-        quiz = self._quiz(self.puzzle(blank, length), [])
-        return 1 + (sum(map(len, quiz.branches)) + DECODING_COST * sum(quiz.new_tokens)) / length
+        if length not in self._costs:
+            quiz = self._quiz(self.puzzle(Sample(0, "", np.zeros(0, dtype=np.int64)), length), [])
+            self._costs[length] = 1 + (sum(map(len, quiz.branches)) + DECODING_COST * sum(quiz.new_tokens)) / length
+        return self._costs[length]
+
+    @cached_property
+    def _costs(self) -> dict[int, float]:
+        return {}
 
 
 def check_question_count(options: dict[str, Any]) -> None:
