@@ -106,7 +106,8 @@ def test_a_sentencepiece_tokenizer_adds_no_space_between_the_parts_of_a_prompt(b
     tokenizer = Tokenizer(models.BPE({character: n for n, character in enumerate("\u2581" + string.printable)}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     prompt = build("ruler:tasks=multikey-2", replace(bundled, tokenizer=tokenizer)).probe(sample, 600).prompt(0)
-    assert re.search(r"(\nThe secret number for \S+ is \d{7}\.){4}\n\nQuestion: .*\?\nThe", tokenizer.decode(prompt))
+    text = tokenizer.decode(prompt)
+    assert text.count("\nThe secret number for") == 9 and "\n " not in text and ".\n\nQuestion" in text
 
 
 def test_keys_do_not_repeat_when_the_word_lists_run_out():
