@@ -5,6 +5,7 @@ import pytest
 
 from ropebench import UsageError
 from ropebench.plugins import load_plugin
+from ropebench.rope.catalog import METHODS
 from ropebench.tasks.catalog import TASKS, parse_tasks
 
 PLUGIN = """from __future__ import annotations
@@ -25,6 +26,25 @@ def _restored(monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path.copy())
     yield
     TASKS.pop("tail", None)
+    METHODS.pop("slower", None)
+
+
+METHOD = """import ropebench
+
+@ropebench.register("slower")
+class Slower(ropebench.Method):
+    def scale(self, geometry, factor, length):
+        return ropebench.Encoding(geometry.frequencies / factor)
+"""
+
+
+def test_generate_takes_a_plugin_and_a_file_in_any_encoding(cli):
+    Path("mine.py").write_text(METHOD)
+    Path("prompt.txt").write_text("# Résumé\ndef", "cp1252")
+    mine = "--plugin mine.py --method slower --file prompt.txt --encoding cp1252".split()  # noqa: SIM905
+    built_in = ["# Résumé\ndef", "--method", "linear"]
+    ours, theirs = (cli("generate", *words, "--factor", 8, "--new-tokens", 8)[:2] for words in (mine, built_in))
+    assert ours == theirs and ours[0] == 0
 
 
 def test_a_task_from_a_file_takes_options_under_one_spelling(bundled, tmp_path, monkeypatch):

@@ -10,12 +10,14 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import default_samples
+import torch
+from helpers import default_samples, plain_transformers, random_model
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from readers import CHATML, TURNS, instruct, mean_score
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+import ropebench
 from ropebench import UsageError
 from ropebench.data.samples import Sample
 from ropebench.models import chat
@@ -222,3 +224,41 @@ def test_thoughts_are_not_marked(bundled, sample):
 def test_a_template_that_fails_gives_one_message(bundled, template):
     with pytest.raises(UsageError, match="chat template"):
         chat.frame(replace(bundled, chat_template=template))
+
+
+@pytest.fixture
+def instruct_folder(tmp_path, chatting):
+    folder = random_model(tmp_path / "instruct", "llama", vocab_size=2050, max_position_embeddings=256)
+    chatting.tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "chat_template.jinja").write_text(CHATML)
+    return folder
+
+
+def greedy(model, tokenizer, prompt, count):
+    new = model.generate(torch.tensor([prompt]), max_new_tokens=count, do_sample=False)[0, len(prompt) :]
+    return tokenizer.decode(new, clean_up_tokenization_spaces=False)
+
+
+def test_logged_prompts_give_our_answers_in_plain_transformers(instruct_folder, sample):
+    import transformers
+
+    options = {"model": instruct_folder, "methods": "yarn", "lengths": 512, "samples": 1, "device": "cpu"}
+    ropebench.sweep(**options, tasks="ruler:tasks=multikey-2:questions=4", out="run", log_samples=True)
+    exported = json.loads(ropebench.export("run", 512, "transformers", method="yarn").text)
+    plain = plain_transformers(instruct_folder, exported)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(instruct_folder)
+    rows = [json.loads(line) for line in Path("run/samples.jsonl").read_text().splitlines()]
+    rows = [row for row in rows if row["setting"] == "yarn"]
+    assert len(rows) == 4
+    assert [row["output"] for row in rows] == [
+        greedy(plain, tokenizer, r["prompt_tokens"], r["new_tokens"]) for r in rows
+    ]
+
+
+def test_generate_with_chat_equals_transformers(instruct_folder, cli):
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(instruct_folder)
+    prompt = tokenizer.apply_chat_template([{"role": "user", "content": "Hello?"}], add_generation_prompt=True)
+    expected = greedy(plain_transformers(instruct_folder, {}), tokenizer, prompt["input_ids"], 6)
+    assert cli("generate", "Hello?", "--model", instruct_folder, "--chat", "--new-tokens", 6)[1] == expected + "\n"

@@ -9,6 +9,8 @@ from ropebench.cli import shared
 from ropebench.cli.shared import option
 
 POSITIONS = "rope, p-rope, learnable-rope, alibi, nope, drope, sinusoidal and learned"
+# The options from which `generate` makes its prompts.
+READING_OPTIONS = ("prompts", "file", "encoding")
 
 
 def explain(
@@ -51,6 +53,7 @@ def train(
     factor: Annotated[str | None, option("LIST", "With --from: its factor.", "length / trained length")] = None,
     corpus: shared.Corpus = None,
     field: shared.Field = "text",
+    encoding: shared.Encoding = None,
     key_heads: Annotated[int | None, option("N", "Fewer than the query heads groups them.", "as many")] = None,
     head_dim: Annotated[int | None, option("N", "The size of a head. Smaller gives more of them.", "64")] = None,
     steps: Annotated[int | None, option("N", "Stretch the preset to this many steps.", "the preset's")] = None,
@@ -63,11 +66,13 @@ def train(
 ) -> None:
     """Train small transformers: one, or a grid where options are lists. Repeat the command to resume."""
     import ropebench
-    from ropebench import distributed
+    from ropebench import distributed, outputs
     from ropebench.terminal import printable
 
+    options = shared.keywords(context)
+    options["out"] = outputs.folder_option(out)
     with distributed.joined():
-        folder = ropebench.train(**context.params)
+        folder = ropebench.train(**options)
         if distributed.world.is_rank_zero:
             print(printable(str(folder)))
 
@@ -76,6 +81,9 @@ def generate(
     context: typer.Context,
     prompts: Annotated[list[str] | None, typer.Argument(metavar="[PROMPT]...", show_default=False)] = None,
     file: Annotated[list[Path] | None, option("PATH", "A text file to use as a prompt. May repeat.", False)] = None,
+    encoding: shared.Encoding = None,
+    chat: Annotated[bool, typer.Option("--chat", help="Give each prompt as a message, in the chat template.")] = False,
+    plugin: shared.Plugin = None,
     model: shared.Model = None,
     method: Annotated[str, option("NAME", "See `ropebench methods`. none is the model as published.")] = "none",
     base: Annotated[str | None, option("B", "A base that replaces the model's.", "the model's")] = None,
@@ -96,7 +104,7 @@ def generate(
     from ropebench.data.text_files import read_text
     from ropebench.terminal import printable
 
-    texts = [*(prompts or ()), *("".join(read_text(path)) for path in file or ())]
-    options = {name: value for name, value in context.params.items() if name not in ("prompts", "file")}
+    texts = [*(prompts or ()), *("".join(read_text(path, encoding)) for path in file or ())]
+    options = {name: value for name, value in shared.keywords(context).items() if name not in READING_OPTIONS}
     for text in ropebench.generate(texts, **options):
         print(json.dumps(text) if len(texts) > 1 else printable(text) if sys.stdout.isatty() else text)
