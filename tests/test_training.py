@@ -67,6 +67,16 @@ def test_a_resumed_run_equals_an_unbroken_one(train, monkeypatch):
         train(out="resumed", seed=1)
 
 
+@pytest.mark.parametrize("name", ["tokenizer_config.json", "config.json", "curve.csv"])
+def test_a_file_that_training_did_not_write_is_never_replaced(train, name, monkeypatch):
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    Path("mine").mkdir()
+    Path("mine", name).write_text("mine")
+    with pytest.raises(UsageError, match=f"{name} was not written by this job"):
+        train(out="~/mine")
+    assert [path.read_text() for path in Path("mine").iterdir()] == ["mine"]
+
+
 @pytest.mark.gpu
 @pytest.mark.kernels
 def test_fused_training_follows_the_reference(train):

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from ropebench import terminal
+from ropebench import outputs, terminal
 from ropebench.data.held_out import split_corpus
 from ropebench.data.sources import Source, open_corpus
 from ropebench.distributed import on_rank_zero, world
@@ -73,7 +73,8 @@ def train(
         raise UsageError(f"The lists ask for {len(variants) * len(seeds):,} models. Ask for 1 to {MAX_MEMBERS:,}.")
     recipe = make_recipe(preset or FINE_TUNE, length, steps, batch, learning_rate)
     kernel, target, _ = hardware.pick(kernel, device, None)
-    on_rank_zero(partial(check_writable, Path("checkpoints" if out is None else out)))
+    out = outputs.folder_option(out)
+    on_rank_zero(partial(check_writable, out or Path("checkpoints")))
     source = open_corpus(corpus, field, encoding)
     pieces, seen = split_corpus(source, parent.record if parent else {})
 
@@ -81,7 +82,7 @@ def train(
     grid = [(variant, number, variant.settings | common | {"seed": number}) for variant in variants for number in seeds]
     identity = digest(grid[0][2] if len(grid) == 1 else [settings for *_, settings in grid])[:6]
     name = f"{'tuned' if parent else f'{size}-{preset}'}-{format_length(length)}-{identity}".lower()
-    folder = Path(out) if out is not None else Path("checkpoints", name)
+    folder = out or Path("checkpoints", name)
     options: dict[str, object] = {"length": format_length(length), "corpus": corpus and source.name}
     options |= {"field": None if field == "text" else field, "encoding": encoding}
     options |= {"key-heads": key_heads, "head-dim": head_dim, "steps": steps, "batch": batch}

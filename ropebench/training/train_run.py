@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
+from ropebench import outputs
 from ropebench.distributed import on_rank_zero
 from ropebench.errors import UsageError
 from ropebench.files import claim, digest, read_json, write_json
@@ -26,6 +27,11 @@ from ropebench.training.recipe import Recipe
 from ropebench.training.trainer import SNAPSHOT, Diverged, Trainer
 
 LAST_GOOD = "last-good"
+# training.json is written before any of these, and says whose they are.
+WRITTEN = (
+    *(CONFIG, checkpoint.WEIGHTS, checkpoint.OWN_WEIGHTS, checkpoint.TOKENIZER, "tokenizer_config.json"),
+    *(SNAPSHOT, CURVE, LAST_GOOD),
+)
 
 
 @dataclass(frozen=True)
@@ -43,9 +49,9 @@ class TrainRun:
         record = self.folder / TRAINING
         if record.exists() and digest(read_json(record).get("settings")) == digest(self.record["settings"]):
             return (self.folder / CONFIG).exists()
-        taken = (TRAINING, CONFIG, checkpoint.WEIGHTS, checkpoint.OWN_WEIGHTS, checkpoint.TOKENIZER, SNAPSHOT, CURVE)
-        if any((self.folder / name).exists() for name in (*taken, LAST_GOOD)):
+        if record.exists():
             raise UsageError(f"{self.folder} holds a model with other settings or text. Choose another --out.")
+        outputs.check(self.folder, "train", WRITTEN)
         return False
 
     def train(self, tokenizer: Tokenizer, text: NDArray[np.uint16], kernel: str, device: torch.device) -> str | None:
