@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from ropebench.tasks.questions import Question as Question
     from ropebench.tasks.questions import QuestionTask as QuestionTask
     from ropebench.tasks.task import Task as Task
+    from ropebench.training.extend import extend as extend
     from ropebench.training.train import train as train
 
 _MODULES = {
@@ -66,6 +67,7 @@ _MODULES = {
     "rope.method": ("Method",),
     "tasks.questions": ("Puzzle", "Question", "QuestionTask"),
     "tasks.task": ("Task",),
+    "training.extend": ("extend",),
     "training.train": ("train",),
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from ropebench import __version__
-from ropebench.cli import kernels, models, shared, sweeps, tuning
+from ropebench.cli import extend, kernels, models, shared, sweeps, tuning
 from ropebench.errors import UsageError, is_out_of_memory
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -14,6 +14,7 @@ for command in (
     sweeps.sweep,
     tuning.recommend,
     tuning.search,
+    extend.extend,
     sweeps.plot,
     sweeps.compare,
     sweeps.export,
