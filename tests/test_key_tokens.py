@@ -5,11 +5,12 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import default_samples
+from helpers import SMALL, default_samples, value
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+import ropebench
 from ropebench import Placement, UsageError
 from ropebench.models.loading import ModelOptions
 from ropebench.tasks.catalog import parse_tasks
@@ -83,3 +84,13 @@ def test_the_run_folder_keeps_an_evaluators_keys(bundled, sample, monkeypatch):
     assert keys(256) == first != []
     with pytest.raises(UsageError, match="covers the whole span"):
         keys("4k")
+
+
+def test_key_tokens_cost_no_pass_beside_text_and_leave_it_unchanged(passes):
+    options = SMALL | {"methods": "yarn", "samples": 4}
+    alone = ropebench.sweep(**options, tasks="text", out="alone")
+    count = len(passes)
+    both = ropebench.sweep(**options, tasks="text,key-tokens:short=64", out="both")
+    assert len(passes) == 2 * count
+    assert value(both, "yarn", 512) == pytest.approx(value(alone, "yarn", 512), rel=1e-5)
+    assert value(both, "yarn", 512, "far_repeat_perplexity_short_64") < value(both, "yarn", 512)
