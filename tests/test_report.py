@@ -12,8 +12,9 @@ from scipy import stats
 
 import ropebench
 from ropebench import tables
-from ropebench.report import sweep_plots
+from ropebench.report import style, sweep_plots
 from ropebench.results import summary
+from ropebench.rope.catalog import METHODS
 
 NOISE = np.array([0.02, -0.01, 0.0, -0.01])
 
@@ -107,3 +108,27 @@ def test_a_method_keeps_its_colour():
         alone["yarn"]["color"] == among["yarn"]["color"] == among["yarn:beta_fast=8"]["color"] != among["ntk"]["color"]
     )
     assert among["yarn"]["linestyle"] != among["yarn:beta_fast=8"]["linestyle"]
+
+
+def test_a_plug_in_has_a_colour_of_its_own():
+    looks = style.setting_looks({name: name for name in (*METHODS, "mine", "mine:share=2", "yours")})
+    assert len({look["color"] for look in looks.values()}) == len(METHODS) + 2
+    assert looks["mine"]["color"] == looks["mine:share=2"]["color"]
+
+
+def test_for_a_paper_a_table_has_the_best_in_bold_and_figures_have_the_chosen_series():
+    cells = [
+        cell("none", 1024, 2),
+        cell("crop", 2048, 1),
+        cell("ntk", 2048, 3, hits=64),
+        cell("yarn", 2048, 2, hits=48),
+    ]
+    make_run(*cells, cell("linear", 2048, 1.5))
+    ropebench.plot(".", series="ntk,yarn,crop")
+    perplexity, retrieval = Path("paper.tex").read_text().split(r"\begin{table}")[1:]
+    assert all(row in perplexity for row in ("setting & 1k & 2k", "crop & -- & 2.72", r"yarn & -- & \textbf{7.39}"))
+    assert r"ntk & -- & \textbf{1.00}" in retrieval and "yarn & -- & 0.75" in retrieval
+    assert "linear" not in perplexity + Path("overview.svg").read_text() and "yarn" in Path("overview.svg").read_text()
+    assert Path("overview.pdf").read_bytes().startswith(b"%PDF") and b"Type3" not in Path("overview.pdf").read_bytes()
+    with pytest.raises(ropebench.UsageError, match="no rerope"):
+        ropebench.plot(".", series="rerope")

@@ -133,7 +133,7 @@ def _overview(curves: pd.DataFrame, trained: int, length: int) -> pd.DataFrame:
 
 MAX_LAYERS = 6
 LABELS = {
-    "logit": "mean logit, less own token's",
+    "logit": "mean logit minus own token's",
     "mass": "attention mass per octave",
     "entropy": "attention entropy (nats)",
     "loss": "loss (nats)",
