@@ -1,16 +1,14 @@
 """How the spread of the paired differences falls as one pass scores more tokens and more needles.
 
-    python -m benchmarks.variance [--model NAME] [--corpus PATH] [--method yarn] [--length 8k] [--samples 24]
-
-The default text is the part of SymPy that sweeps do not report on.
+python -m benchmarks.variance [--model NAME] [--corpus PATH] [--method yarn] [--length 8k] [--samples 40]
 """
 
 import argparse
 
 import numpy as np
 
-from ropebench.data.samples import draw_samples
-from ropebench.data.sources import HELD_OUT, open_corpus
+from ropebench.data.held_out import held_out_samples
+from ropebench.data.sources import open_corpus
 from ropebench.models.loading import ModelOptions, open_model
 from ropebench.options import parse_length
 from ropebench.rope.settings import AS_PUBLISHED, parse_setting
@@ -22,12 +20,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name, default in {"model": "bundled", "corpus": None, "method": "yarn", "length": "8k"}.items():
         parser.add_argument(f"--{name}", default=default)
-    parser.add_argument("--samples", type=int, default=24)
+    parser.add_argument("--samples", type=int, default=40)
     asked = parser.parse_args()
     backend, length = open_model(asked.model, ModelOptions()), parse_length(asked.length)
     model, trained = backend.model, backend.model.geometry.trained_length
-    documents = (document for document in open_corpus(asked.corpus).documents() if document.name not in HELD_OUT)
-    samples, _ = draw_samples(documents, model.encode, length, asked.samples)
+    samples, _ = held_out_samples(open_corpus(asked.corpus), model.encode, length, asked.samples, [model.training])
     cells = (parse_setting(asked.method, None, "auto"), length), (AS_PUBLISHED, trained)
 
     def paired(task: Text | NeedleTask, part: int) -> np.ndarray:

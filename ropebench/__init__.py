@@ -30,7 +30,9 @@ if TYPE_CHECKING:
     from ropebench.results.compare import compare as compare
     from ropebench.results.records import Metric as Metric
     from ropebench.rope.catalog import parse_method as parse_method
+    from ropebench.rope.encoding import Band as Band
     from ropebench.rope.encoding import Encoding as Encoding
+    from ropebench.rope.encoding import PositionMap as PositionMap
     from ropebench.rope.encoding import alibi as alibi
     from ropebench.rope.geometry import Geometry as Geometry
     from ropebench.rope.method import Method as Method
@@ -62,7 +64,7 @@ _MODULES = {
     "results.compare": ("compare",),
     "results.records": ("Metric",),
     "rope.catalog": ("parse_method",),
-    "rope.encoding": ("Encoding", "alibi"),
+    "rope.encoding": ("Band", "Encoding", "PositionMap", "alibi"),
     "rope.geometry": ("Geometry",),
     "rope.method": ("Method",),
     "tasks.questions": ("Puzzle", "Question", "QuestionTask"),

@@ -8,7 +8,7 @@ import torch
 from helpers import SMALL_FLAGS, run_python
 
 import ropebench
-from ropebench.cli import models, sweeps, tuning
+from ropebench.cli import extend, models, sweeps, tuning
 from ropebench.rope.catalog import METHODS
 
 
@@ -35,7 +35,8 @@ def test_generate_takes_prompts_and_files(cli, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "command", [sweeps.sweep, models.train, models.generate, tuning.search, tuning.recommend, sweeps.decay]
+    "command",
+    [sweeps.sweep, models.train, models.generate, tuning.search, tuning.recommend, extend.extend, sweeps.decay],
 )
 def test_a_command_and_its_function_have_the_same_defaults(command):
     function = inspect.signature(getattr(ropebench, command.__name__)).parameters

@@ -10,16 +10,19 @@ from helpers import ROOT, random_model, write_books, write_text
 
 SHORT = "--trained-length 256 --samples 1 --device cpu"
 SMALLER = {
+    "sweep --tasks": "--lengths 1k --trained-length 512 --samples 1 --device cpu",
     "sweep": f"--lengths 256,512 {SHORT}",
     "search": f"--length 512 --budget 10 --start yarn --factors 2 {SHORT}",
     "recommend": f"--length 512 {SHORT}",
     "decay --model": f"--length 512 {SHORT}",
     "export results/mine": "--length 512",
+    "extend": f"--length 512 --steps 2 --methods yarn --tasks text {SHORT}",
+    "export long": "--length 512",
     "train": "--length 256 --steps 2 --batch 1 --jobs 1 --corpus long-prompt.txt --device cpu",
     "generate": "--new-tokens 2",
     "kernel-bench": "--work rotation --lengths 64 --head-dims 64 --heads 4 --dtypes float32 --device cpu",
 }
-DOWNLOADS = r"EleutherAI/pythia-70m|HuggingFaceTB/SmolLM2-135M"
+DOWNLOADS = r"EleutherAI/pythia-70m|HuggingFaceTB/SmolLM2-135M(-Instruct)?"
 
 
 def overridden(command, options):
@@ -44,6 +47,7 @@ def test_the_commands_run(page, cli, monkeypatch):
     random_model(Path("llama"), "llama", max_position_embeddings=256)
     write_books(Path("books"), 4)
     write_text(Path("long-prompt.txt"), 300)
+    Path("questions.jsonl").write_text('{"question": "When?", "answer": "1821", "context": "In 1821."}\n')
     for command in commands(page):
         for published in re.findall(r"results/published/[\w-]+", command):
             shutil.copytree(ROOT / published, published)

@@ -73,7 +73,7 @@ def test_it_keeps_to_one_engine(brief):
     assert not Path("run/best.json").exists()  # It takes no table, so none is searched.
 
 
-def test_when_nothing_works_it_says_not_to_scale_and_offers_no_line(brief, monkeypatch):
+def test_when_nothing_works_it_says_not_to_scale_and_offers_no_line(brief, monkeypatch, cli):
     score = LocalBackend.score
 
     def fails_when_long(self, tokens, *rest):
@@ -86,6 +86,10 @@ def test_when_nothing_works_it_says_not_to_scale_and_offers_no_line(brief, monke
     text = tables.markdown(result.sections)
     assert all(part in text for part in ("do not scale this model", "misses its margin of +10.0% by", "works is 512"))
     assert "llama-server" not in text
+    monkeypatch.setattr(LocalBackend, "score", score)
+    command = shlex.split(result.sections[0].blocks[-1])
+    assert command[:2] == ["ropebench", "extend"] and "--engine=llama.cpp" in command
+    assert cli(*command[1:], "--steps=1", "--samples=1", "--methods=yarn", "--tasks=text")[0] == 0
 
 
 @pytest.mark.parametrize("minutes", [0.5, 1.5, 3])

@@ -1,6 +1,7 @@
 """`ropebench recommend`: from a model and a length to a decision."""
 
 import math
+import shlex
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,10 +21,10 @@ from ropebench.factor_search.objective import Table
 from ropebench.factor_search.refine import CHECKPOINTS, Refinement, refine
 from ropebench.factor_search.screening import Candidate
 from ropebench.factor_search.splits import VALIDATION_SAMPLES
-from ropebench.files import evolve, read_json, write_json
+from ropebench.files import evolve, read_json, slug, write_json
 from ropebench.models.loading import ModelOptions
 from ropebench.models.local import within_memory
-from ropebench.options import parse_lengths
+from ropebench.options import format_length, parse_lengths
 from ropebench.report.recommendation import Recommendation, read_recommendation
 from ropebench.results.records import (
     BEST,
@@ -35,11 +36,12 @@ from ropebench.results.records import (
     read_recommend,
     read_search,
 )
-from ropebench.results.verdict import Verdict
+from ropebench.results.verdict import FAILS, Verdict
 from ropebench.rope.catalog import parse_method
 from ropebench.rope.encoding import Encoding
 from ropebench.rope.longrope import LongRope
 from ropebench.rope.settings import Setting
+from ropebench.tables import Code
 from ropebench.terminal import log
 
 SEARCH_BUDGET, MIN_SEARCH_BUDGET = 160, 16
@@ -86,7 +88,19 @@ def recommend(
         elif _asks_for_more(earlier := read_recommend(context.folder), samples, minutes):
             _confirm(context, _finalists(context, tried), budget)
             write_json(path, evolve(earlier, samples=samples, minutes=minutes))
-    return read_recommendation(load_run(context.folder))
+    result = read_recommendation(load_run(context.folder))
+    if result.verdict == FAILS:
+        result.sections[0].blocks.extend(
+            ["A short training may make it work. Try:", _extend_command(context, options, engine)]
+        )
+    return result
+
+
+def _extend_command(context: SearchContext, options: SearchOptions, engine: str | None) -> Code:
+    length = format_length(context.length)
+    out = Path("checkpoints", f"{slug(context.model.name.rpartition('/')[2])}-{length}")
+    engines = [f"--engine={engine}"] if engine else []
+    return Code(shlex.join(["ropebench", "extend", *options.flags(), f"--length={length}", *engines, f"--out={out}"]))
 
 
 def _asks_for_more(earlier: RecommendRecord, samples: int | None, minutes: float | None) -> bool:

@@ -85,7 +85,7 @@ def candidates(context: SearchContext, engine: str | None) -> dict[str, Candidat
     found: dict[Encoding, Candidate] = {}
     for setting in settings:
         encoding = setting.table(model, context.length)
-        roles = {ANY, *engines_for(context, setting)} | (set() if encoding.far else {TABLE})
+        roles = {ANY, *engines_for(context, setting)} | ({TABLE} if encoding.is_table else set())
         if engine is None or engine in roles:
             found.setdefault(
                 encoding, Candidate(setting, encoding, frozenset(roles if engine is None else {ANY, TABLE}))

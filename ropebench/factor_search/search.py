@@ -111,7 +111,7 @@ def _not_a_table(setting: Setting) -> UsageError:
 def _best_start(context: SearchContext, starts: list[Setting]) -> Setting:
     tables = {setting: setting.table(context.model, context.length) for setting in starts}
     for setting, table in tables.items():
-        if table.far or table.logn_length or min(table.frequencies) <= 0:
+        if not table.is_table or min(table.frequencies) <= 0:
             raise _not_a_table(setting)
     with context.objective.progress(len(tables) * len(context.splits.validation), "choosing a start"):
         return min(
