@@ -5,7 +5,8 @@ import torch
 from helpers import default_samples, load_model, random_model, write_json
 
 import ropebench
-from ropebench import KVCache, Placement
+from ropebench import Placement
+from ropebench.models.caches import ModelCache
 from ropebench.models.generation import decode
 from ropebench.rope.catalog import METHODS
 from ropebench.rope.settings import parse_setting
@@ -15,7 +16,7 @@ def assert_cache_changes_nothing(model, method, ids, kernel="auto"):
     """From a prompt within the trained length of 64 to well past it."""
     encoding = parse_setting(method, None, "auto").encoding(model.model, len(ids))
     tokens, placement = torch.tensor(ids[None], device=model.device), Placement(encoding, len(ids), model.device)
-    caches = [KVCache(len(ids)) for _ in range(model.model.config.num_hidden_layers)]
+    caches = ModelCache(model.model.layers, len(ids))
     steps = [
         model.network(piece, 1, placement, kernel, caches) for piece in tokens.split([60] + [1] * (len(ids) - 60), 1)
     ]

@@ -106,8 +106,8 @@ def test_partial_rotation_and_a_bos_are_found(tmp_path):
     ("model_type", "fields", "message"),
     [
         ("gpt2", {}, "has no RoPE"),
-        ("gemma2", {"head_dim": 16}, "caps its attention logits"),
-        ("gemma3_text", {"use_bidirectional_attention": True}, "logits that differ"),
+        ("granitemoehybrid", {"layer_types": ["full_attention"] * 2}, "has no RoPE"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "attend to later ones"),
     ],
 )
 def test_what_cannot_be_reproduced_is_refused(tmp_path, model_type, fields, message):

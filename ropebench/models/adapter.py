@@ -1,205 +1,346 @@
-"""Running a Transformers model through our attention function, with none of its code copied or changed.
+"""Running a Transformers model under an encoding, in one of two ways.
 
-The model's rotary module is hooked to give cos = 1 and sin = 0, so its layers hand unrotated q and k to the
-attention implementation, which is ours, registered through Transformers' public interface.
+`OurAttention` is the fast way, and the only one for methods that remap positions. The rotary modules give cos = 1 and
+sin = 0, so the layers hand unrotated q and k to our attention function. `OwnAttention` suits any architecture, but
+only methods that are a table: the rotary modules give that table, and the model's own attention runs in chunks.
+
+`adapt` takes the first that is shown to reproduce the model.
 """
 
-import copy
-from collections.abc import Callable, Sequence
-from contextvars import ContextVar
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AttentionInterface
+from transformers import DynamicCache
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from ropebench.errors import UsageError
+from ropebench.errors import UsageError, is_out_of_memory
+from ropebench.kernels import dispatch
 from ropebench.kernels.attention import attention
 from ropebench.kernels.inputs import KVCache, Placement
-from ropebench.kernels.rotation import LAYOUTS
+from ropebench.kernels.rotation import LAYOUTS, Angles
+from ropebench.models import chunked_prefill, probing
+from ropebench.models.caches import BranchingCache, ModelCache
 from ropebench.models.chunking import activation_checkpoint, chunked
-from ropebench.models.configs import FULL, SLIDING, HFConfig
+from ropebench.models.configs import HFConfig, one_line
+from ropebench.models.hooks import IMPLEMENTATION, Answers, HookedModel, Table, Unsupported, watching
+from ropebench.models.precision import in_float32
+from ropebench.models.probing import AttentionLayer
 from ropebench.rope.encoding import Encoding
 
-IMPLEMENTATION = "ropebench"
-CHECKED_TOKENS = 96
-FLOAT32_TOLERANCE = 1e-3
-# Arguments by which a layer asks for something that plain attention does not do.
-UNSUPPORTED = {"softcap": "caps its attention logits", "s_aux": "has learned attention sinks"}
-
-_handler: ContextVar[Callable[..., Tensor]] = ContextVar("handler")
-
-
-class Unsupported(Exception):
-    """The message completes the sentence "It ..."."""
+# The check on loading feeds a prefill, several tokens at once, and then single ones.
+CHECKED_STEPS = (22, 8, 1, 1)
+CHECKED_TOKENS = sum(CHECKED_STEPS)
+# Of the logits' spread. Quantized weights cannot be widened to float32, and may round their inputs too.
+TOLERANCE, QUANTIZED_TOLERANCE = 1e-3, 0.15
+# Layers of these kinds may start to drop keys only on a long input, which no short check would show.
+SPARSE_KINDS = ("index", "sparse", "compress")
 
 
-def _attention(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any) -> tuple[Tensor, None]:
-    return _handler.get()(module.layer_idx, q, k, v, options).transpose(1, 2), None
+class Adapter(ABC):
+    layout = LAYOUTS[0]
+    takes_padding = False
+    """Whether rows of unlike lengths can share a batch."""
+    caches_exactly = True
+    """If not, decoding reads the whole input again for each token."""
 
-
-AttentionInterface.register(IMPLEMENTATION, _attention)
-
-
-def _handled(handler: Callable[..., Tensor], work: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    token = _handler.set(handler)
-    try:
-        return work(*args, **options)
-    finally:
-        _handler.reset(token)
-
-
-def _recomputing(forward: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    if not torch.is_grad_enabled():
-        return forward(*args, **options)
-    # The backward pass runs the layer again, after the call that set the handler has ended.
-    return activation_checkpoint(partial(_handled, _handler.get(), forward), *args, **options)
-
-
-def _note_token_wise(found: list[nn.Module], module: nn.Module, args: Any, options: Any, result: Any) -> None:
-    if len(args) == 1 and not options and isinstance(result, Tensor) and result.shape == args[0].shape:
-        found.append(module)
-
-
-class _Passthrough(nn.Module):
-    """Stands in for the layers, so that the model's own head, with any cap or scale, runs on given states."""
-
-    def __init__(self, output_type: type) -> None:
-        super().__init__()
-        self.output_type = output_type
-
-    def forward(self, *args: Any, inputs_embeds: Tensor, **options: Any) -> Any:
-        return self.output_type(last_hidden_state=inputs_embeds)
-
-
-class Adapter:
-    def __init__(self, model: Any, resolved: HFConfig, tokens: Tensor, source: str) -> None:
-        """Take over a model, and refuse it unless its own logits on `tokens` (1, length) are reproduced."""
-        self.model, self.resolved = model, resolved
-        self.layer_types = getattr(resolved.text, "layer_types", None) or [None] * resolved.text.num_hidden_layers
-        self.layout, self._cos = LAYOUTS[0], 1.0
-        self._rotates: dict[int, bool] = {}
-        try:
-            with torch.inference_mode():
-                self._take_over(tokens)
-        except (Unsupported, UsageError) as reason:
-            raise UsageError(f"{source} ({resolved.text.model_type}) cannot be measured exactly. It {reason}") from None
-
-    def _take_over(self, tokens: Tensor) -> None:
-        if odd := set(self.layer_types) - {None, FULL, SLIDING}:
-            raise Unsupported(f"has layers of the kind {odd.pop()}.")
-        if self.resolved.swept.kind == "proportional":
-            raise Unsupported("uses proportional RoPE, for which the methods are not defined.")
-        layers = [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
-        token_wise: list[nn.Module] = []
-        note = partial(_note_token_wise, token_wise)
-        hooks = [layer.mlp.register_forward_hook(note, with_kwargs=True) for layer in layers if hasattr(layer, "mlp")]
-        expected = self.model(tokens, use_cache=False).logits.float()
-        for hook in hooks:
-            hook.remove()
-        for modules, wrapper in ((token_wise, chunked), (layers, _recomputing)):
-            for module in modules:
-                module.forward = partial(wrapper, module.forward)
-        rotaries = [module for name, module in self.model.get_decoder().named_modules() if "rotary_emb" in name]
-        for module in rotaries:
-            module.register_forward_hook(self._constant_tables)
-        self.model.set_attn_implementation(IMPLEMENTATION)
-        self._find_rotating_layers(tokens)
-
-        placement = Placement(self.resolved.swept.encoding(tokens.shape[1]), tokens.shape[1], tokens.device)
-        errors = {}
-        for self.layout in LAYOUTS:
-            logits = self.logits(self(tokens, tokens.shape[1], placement, "reference", ())).to(expected)
-            errors[self.layout] = _difference(logits, expected)
-        self.layout = min(errors, key=errors.__getitem__)
-        # In 16 bits, rounding alone can be large. The wrong layout then shows what a true fault would look like.
-        rounding = max(2 * torch.finfo(self.model.dtype).eps, min(max(errors.values()) / 1.5, 0.1))
-        if not errors[self.layout] <= (rounding if self.model.dtype.itemsize == 2 else FLOAT32_TOLERANCE):
-            advice = " Try --dtype float32." if self.model.dtype.itemsize == 2 else ""
-            raise Unsupported(
-                f"gives logits that differ from ours by {errors[self.layout]:.1e} of their spread.{advice}"
-            )
-
-    def _constant_tables(self, module: nn.Module, inputs: Any, tables: Any) -> tuple[Tensor, Tensor]:
-        if not isinstance(tables, tuple) or len(tables) != 2:
-            raise Unsupported("does not rotate by tables of cos and sin.")
-        return tables[0].fill_(self._cos), tables[1].zero_()
-
-    def _find_rotating_layers(self, tokens: Tensor) -> None:
-        """With cos = sin = 0, the dimensions that a layer rotates arrive as zeros. A position-free layer has none."""
-
-        def note(index: int, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
-            for option, meaning in UNSUPPORTED.items():
-                if options.get(option) is not None:
-                    raise Unsupported(f"{meaning}.")
-            if v.shape != k.shape:
-                raise Unsupported("has values of another size than its keys.")
-            self._rotates[index] = not q[..., :2].any()
-            return torch.zeros_like(q)
-
-        self._cos = 0.0
-        output = self._run(note, tokens, None)
-        self._cos = 1.0
-        if len(self._rotates) != len(self.layer_types):
-            raise Unsupported("does not use Transformers' attention interface in every layer.")
-        if not any(self._rotates.values()):
-            raise Unsupported("has no RoPE on the leading dimensions of its heads.")
-        self._head = copy.copy(self.model)
-        vars(self._head).pop("forward", None)  # Accelerate's wrapper is bound to the whole model.
-        body = next(name for name, child in self.model.named_children() if child is self.model.base_model)
-        self._head._modules = self.model._modules | {body: _Passthrough(type(output))}
-
-    def _run(self, handler: Callable[..., Tensor], tokens: Tensor, positions: Tensor | None) -> Any:
-        return _handled(handler, self.model.base_model, input_ids=tokens, position_ids=positions, use_cache=False)
+    def __init__(self, hooked: HookedModel) -> None:
+        self.hooked, self.model, self.resolved = hooked, hooked.model, hooked.resolved
+        self.logits = hooked.logits
 
     def __call__(
         self, tokens: Tensor, last: int, placement: Placement, kernel: str, caches: Sequence[KVCache]
     ) -> Tensor:
-        past = caches[0].length if caches else 0
-        positions = placement.positions[:, past : past + tokens.shape[1]]
-        handler = partial(self._attend, last, placement, kernel, caches)
-        return self._run(handler, tokens, positions).last_hidden_state[:, -last:]
+        if not caches:
+            return self.run(tokens, 0, last, placement, kernel, None)
+        assert isinstance(caches, ModelCache)
+        caches.tokens = tokens if caches.tokens is None else torch.cat([caches.tokens, tokens], 1)
+        if not self.caches_exactly:
+            return self.run(caches.tokens, 0, last, placement, kernel, None)
+        return self.run(tokens, caches.tokens.shape[1] - tokens.shape[1], last, placement, kernel, caches)
+
+    @abstractmethod
+    def run(
+        self, tokens: Tensor, past: int, last: int, placement: Placement, kernel: str, cache: ModelCache | None
+    ) -> Tensor:
+        """The final states of the `last` of the tokens, which follow `past` cached ones."""
+
+
+class _CountingCache(DynamicCache):  # type: ignore[misc]
+    """Keeps recurrent state and counts tokens, but leaves keys and values to our own caches."""
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **options: Any) -> tuple[Tensor, Tensor]:
+        super().update(keys[:, :1, :, :1], values[:, :1, :, :1], *args, **options)
+        return keys, values
+
+
+class OurAttention(Adapter):
+    def __init__(self, hooked: HookedModel, calls: list[tuple[nn.Module, AttentionLayer]]) -> None:
+        super().__init__(hooked)
+        self.layers = dict(calls)
+        self.layout = next(layer.layout for layer in self.layers.values() if layer.rope is self.resolved.swept)
+        kinds = {type(layer) for layer in DynamicCache(config=self.model.config).layers}
+        only_keys = all(kind in (DynamicLayer, DynamicSlidingWindowLayer) or "Dummy" in kind.__name__ for kind in kinds)
+        only_attention = only_keys and len(self.layers) == len(calls) == self.resolved.text.num_hidden_layers
+        # Llama 4, which has chunks, counts a query's position from the length of the cache.
+        self.takes_padding = only_attention and not any(layer.mask.chunk for layer in self.layers.values())
+        self._top = calls[-1][0] if only_attention else None
+
+    def run(
+        self, tokens: Tensor, past: int, last: int, placement: Placement, kernel: str, cache: ModelCache | None
+    ) -> Tensor:
+        if cache and cache.state is None and not self.takes_padding:
+            cache.state = _CountingCache(config=self.model.config)
+        attend = partial(self._attend, last, placement, kernel, _each(cache) if cache else itertools.repeat(None))
+        positions, state = placement.positions[:, past : past + tokens.shape[1]], cache.state if cache else None
+        return self.hooked.states(Answers(probing.unrotated, attend), tokens, positions, state)[:, -last:]
 
     def _attend(
         self,
         last: int,
         placement: Placement,
         kernel: str,
-        caches: Sequence[KVCache],
-        index: int,
+        caches: Iterator[KVCache | None],
+        module: nn.Module,
         q: Tensor,
         k: Tensor,
         v: Tensor,
+        mask: None,
         options: dict[str, Any],
     ) -> Tensor:
-        layer_type = self.layer_types[index]
-        own = next((layer for layer in self.resolved.layers if layer.layer_type == layer_type), self.resolved.swept)
-        kept = None if own is self.resolved.swept else own.encoding(placement.length)
-        placement = placement.under(kept if self._rotates[index] else Encoding(()), q.device)
-        window = options.get("sliding_window") or (self.resolved.text.sliding_window if layer_type == SLIDING else None)
-        skipped = q.shape[2] - last if index == len(self.layer_types) - 1 else 0  # Nothing reads those results.
+        layer, swept = self.layers[module], self.resolved.swept
+        if layer.rope is swept:
+            placement = placement.for_layer(layer.index).under(None, q.device)
+        else:
+            own = layer.rope.encoding(placement.length) if layer.rope else Encoding(())
+            placement = placement.under(
+                replace(own, softmax_multiplier=placement.encoding.softmax_multiplier), q.device
+            )
+        skipped = q.shape[2] - last if module is self._top else 0  # Nothing reads those results.
+        q, scale = q[:, :, skipped:], (options.get("scaling") or q.shape[-1] ** -0.5) / swept.softmax_multiplier
+        if layer.rope and layer.trailing:
+            q, k = (x.roll(layer.rope.rotary_dim, -1) for x in (q, k))
+        if layer.normalised:
+            scale /= placement.encoding.attention_factor**2
+            q = q if placement.logit_scale is None else (q / placement.logit_scale.float()).to(q.dtype)
         out = attention(
-            q[:, :, skipped:],
+            q,
             k,
             v,
             placement,
-            layout=self.layout,
+            layout=layer.layout,
             kernel=kernel,
-            scale=options.get("scaling"),
-            sliding_window=window,
-            cache=caches[index] if caches else None,
+            scale=scale,
+            sliding_window=layer.mask.window,
+            cache=next(caches),
+            softcap=options.get("softcap"),
+            sinks=options.get("s_aux"),
+            chunk=layer.mask.chunk,
         )
         return F.pad(out, (0, 0, skipped, 0)) if skipped else out
 
-    def logits(self, states: Tensor) -> Tensor:
-        rows = states.reshape(1, -1, states.shape[-1])
-        return self._head(inputs_embeds=rows, use_cache=False).logits.reshape(*states.shape[:-1], -1)
+
+def _each(cache: ModelCache) -> Iterator[KVCache]:
+    """A model that loops over its layers calls attention more often than it has them."""
+    for index in itertools.count():
+        if index == len(cache):
+            cache.append(BranchingCache(cache.capacity))
+        yield cache[index]
 
 
-def _difference(logits: Tensor, expected: Tensor) -> float:
-    """Relative to the logits' spread, since adding a constant to a row of them changes nothing."""
-    ours, theirs = (x - x.mean(-1, keepdim=True) for x in (logits, expected))
-    return ((ours - theirs).norm() / theirs.norm()).item()
+class OwnAttention(Adapter):
+    def __init__(self, hooked: HookedModel, reason: str) -> None:
+        super().__init__(hooked)
+        self.reason = reason
+        """Why ours cannot run. It completes the sentence "It ..."."""
+        latent = (module for module in self.model.modules() if hasattr(module, "kv_lora_rank"))
+        multiplier = self.resolved.swept.softmax_multiplier
+        self._scales = {module: module.scaling / multiplier for module in latent if hasattr(module, "scaling")}
+
+    def _new_cache(self) -> Any:
+        """With no keys dropped, so that the mask alone decides the window, as it does with no cache."""
+        cache = DynamicCache(config=self.model.config)
+        cache.layers = [DynamicLayer() if type(layer) is DynamicSlidingWindowLayer else layer for layer in cache.layers]
+        return cache
+
+    def run(
+        self, tokens: Tensor, past: int, last: int, placement: Placement, kernel: str, cache: ModelCache | None
+    ) -> Tensor:
+        encoding, length = placement.encoding, tokens.shape[1]
+        if not encoding.is_table:
+            raise UsageError(f"This model can run only methods that are a table, since it {self.reason}.")
+        dispatch.record("attention:transformers")
+        frequencies = placement.near.frequencies
+        magnitude = frequencies.new_tensor(encoding.attention_factor)
+        magnitude = magnitude if placement.logit_scale is None else magnitude * placement.logit_scale.sqrt()
+        leaves = [x.detach().requires_grad_(torch.is_grad_enabled()) for x in (frequencies, magnitude)]
+        answers = Answers(partial(self._cos_sin, placement.length, leaves[0], leaves[1]))
+
+        def step(chunk: slice, state: Any) -> Tensor:
+            for module, scale in self._scales.items():
+                module.scaling = scale * encoding.softmax_multiplier
+            return self.hooked.states(answers, tokens[:, chunk], placement.positions[:, past:][:, chunk], state)
+
+        if cache and cache.state is None:
+            cache.state = self._new_cache()
+        state = cache.state if cache else self._new_cache()
+        if not torch.is_grad_enabled():
+            return chunked_prefill.prefill(step, length, last, state)
+        trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        sources = [frequencies, magnitude, *trained]
+        return chunked_prefill.prefill_with_gradients(step, length, last, state, [*leaves, *trained], sources)
+
+    def _cos_sin(
+        self, length: int, frequencies: Tensor, magnitude: Tensor, table: Table, positions: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        if table.rope is not self.resolved.swept:
+            own = table.rope.encoding(length)
+            frequencies, magnitude = map(frequencies.new_tensor, (own.frequencies, own.attention_factor))
+        if table.gains:
+            frequencies = frequencies * frequencies.new_tensor(table.gains)
+        cos, sin = Angles(positions.to(frequencies.device), frequencies).cos_sin(torch.float64)
+        return cos * magnitude, sin * magnitude
+
+
+@torch.no_grad()
+def adapt(model: Any, resolved: HFConfig, tokens: Tensor, name: str) -> Adapter:
+    """Take over a model, and refuse it unless its own logits on `tokens` (1, CHECKED_TOKENS) are reproduced.
+
+    The check runs in float32 whatever the model's type, since 16-bit rounding would hide a small fault.
+    """
+    quantized = getattr(model, "is_quantized", False)
+    if getattr(resolved.text, "attn_logit_softcapping", None):  # SDPA would drop the cap.
+        model.set_attn_implementation("eager")
+    own_implementation = resolved.text._attn_implementation or model.config._attn_implementation
+    try:
+        with nullcontext() if quantized else in_float32(model):
+            with _failing("fails in Transformers itself"), watching(model) as calls, _token_wise(model) as mlps:
+                expected = model(input_ids=tokens, use_cache=False).logits[0].float()
+            if len(expected) != tokens.shape[1]:
+                raise Unsupported("is not a causal language model: it does not predict a token after each one")
+            if not expected.isfinite().all():
+                raise Unsupported("gives logits that are not finite in Transformers itself")
+            check = _Check(tokens, expected, QUANTIZED_TOLERANCE if quantized else TOLERANCE)
+            with _failing("has a rotary module of a kind that cannot be set"):
+                hooked = HookedModel(model, resolved, calls)
+            try:
+                return _with_our_attention(hooked, check, mlps)
+            except Unsupported as reason:
+                model.set_attn_implementation(own_implementation)
+                return _with_own_attention(hooked, check, str(reason))
+    except Unsupported as reason:
+        raise UsageError(f"{name} ({resolved.text.model_type}) cannot be measured. It {reason}.") from None
+
+
+def _with_our_attention(hooked: HookedModel, check: "_Check", mlps: list[nn.Module]) -> Adapter:
+    kinds = getattr(hooked.resolved.text, "layer_types", None) or ()
+    if any(word in kind for kind in kinds for word in SPARSE_KINDS):
+        raise Unsupported(probing.SELECTS_KEYS)
+    with _failing("does not leave its attention to Transformers' attention interface"):
+        calls = probing.probe(hooked, check.tokens)
+        if not any(layer.rope is hooked.resolved.swept for _, layer in calls):
+            raise Unsupported("rotates nothing that reaches Transformers' attention interface")
+        hooked.model.set_attn_implementation(IMPLEMENTATION)
+        adapter = OurAttention(hooked, calls)
+        if not check.whole(adapter):
+            raise Unsupported("computes attention in a way that ours does not reproduce")
+    adapter.caches_exactly = check.cached(adapter)
+    layers = [module for module in hooked.body.modules() if isinstance(module, GradientCheckpointingLayer)]
+    for modules, wrapper in ((mlps, chunked), (layers, _checkpointed)):
+        for module in modules:
+            module.forward = partial(wrapper, module.forward)
+    return adapter
+
+
+def _with_own_attention(hooked: HookedModel, check: "_Check", reason: str) -> Adapter:
+    adapter = OwnAttention(hooked, reason)
+    if not check.cached(adapter):
+        raise Unsupported(f"{reason}, and gives other logits when it reads an input in chunks through its cache")
+    if not check.responds(adapter):
+        raise Unsupported("has no RoPE: no layer uses its rotary embedding")
+    return adapter
+
+
+def _checkpointed(forward: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    return activation_checkpoint(forward, *args, **options) if torch.is_grad_enabled() else forward(*args, **options)
+
+
+@contextmanager
+def _failing(reason: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Architectures fail in ways of their own.
+        if isinstance(error, Unsupported) or is_out_of_memory(error):
+            raise
+        raise Unsupported(f"{reason} ({type(error).__name__}: {one_line(error)})") from error
+
+
+@contextmanager
+def _token_wise(model: nn.Module) -> Iterator[list[nn.Module]]:
+    """Collect the MLPs that treat each token alone, and so can run a few at a time. One of each class is tried."""
+    found, tried = list[nn.Module](), dict[type, bool]()
+
+    def note(module: nn.Module, args: Any, options: Any, result: Any) -> None:
+        if len(args) == 1 and not options and isinstance(result, Tensor) and result.shape == args[0].shape:
+            if type(module) not in tried:
+                tail = slice(CHECKED_TOKENS // 2, None)
+                alone, together = module.forward(args[0][:, tail]).float(), result[:, tail].float()
+                tried[type(module)] = result.ndim == 3 and bool((alone - together).norm() < 0.01 * together.norm())
+            found.extend([module] if tried[type(module)] and module not in found else [])
+
+    with ExitStack() as hooks:
+        for layer in model.modules():
+            if isinstance(layer, GradientCheckpointingLayer) and isinstance(getattr(layer, "mlp", None), nn.Module):
+                hooks.enter_context(layer.mlp.register_forward_hook(note, with_kwargs=True))
+        yield found
+
+
+class _Check:
+    """Compares an adapter with the model's own logits, under the table that the model ships with."""
+
+    def __init__(self, tokens: Tensor, expected: Tensor, tolerance: float) -> None:
+        self.tokens, self.expected, self.tolerance = tokens, expected, tolerance
+
+    def _placement(self, adapter: Adapter) -> Placement:
+        return Placement(adapter.resolved.swept.encoding(CHECKED_TOKENS), CHECKED_TOKENS, self.tokens.device)
+
+    def _agrees(self, adapter: Adapter, states: Tensor, stop: int) -> bool:
+        """By the median token, since rounding alone can send one to another expert. Only a row's spread counts."""
+        logits, expected = adapter.logits(states).to(self.expected), self.expected[stop - len(states) : stop]
+        ours, theirs = (x - x.mean(-1, keepdim=True) for x in (logits, expected))
+        return bool(((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1)).median() <= self.tolerance)
+
+    def whole(self, adapter: Adapter) -> bool:
+        states = adapter(self.tokens, CHECKED_STEPS[1], self._placement(adapter), "reference", ())
+        return self._agrees(adapter, states[0], CHECKED_TOKENS)
+
+    def cached(self, adapter: Adapter) -> bool:
+        """Through a cache that then branches into two rows."""
+        prefix, several, *singles = self.tokens.split(CHECKED_STEPS, 1)
+        placement, cache = self._placement(adapter), ModelCache(1, CHECKED_TOKENS)
+        try:
+            with _failing("cannot decode"):
+                adapter(prefix, 1, placement, "reference", cache)
+                cache = cache.branch(2)
+                together, *alone = (
+                    adapter(step.expand(2, -1), step.shape[1], placement, "reference", cache)[1]
+                    for step in (several, *singles)
+                )
+        except Unsupported:
+            return False
+        steps = (together, CHECKED_TOKENS - len(alone)), (torch.cat(alone), CHECKED_TOKENS)
+        return all(self._agrees(adapter, states, stop) for states, stop in steps)
+
+    def responds(self, adapter: Adapter) -> bool:
+        """Whether another table changes anything."""
+        shipped = self._placement(adapter)
+        other = Placement(Encoding((1.0,) * len(shipped.encoding.frequencies)), CHECKED_TOKENS, self.tokens.device)
+        return not torch.equal(*(adapter(self.tokens, 1, placement, "reference", ()) for placement in (shipped, other)))

@@ -30,6 +30,9 @@ OWN_MODEL_TYPE = "ropebench"
 FULL, SLIDING = "full_attention", "sliding_attention"
 # The names of the table whose layers see the whole input. DeepSeek V4 reaches far only through its compressed keys.
 FAR_SIGHTED = (FULL, "hybrid", "compress")
+RECURRENT = ("linear_attention", "conv", "mamba", "recurrent")
+# Models whose code gives RoPE to the sliding layers alone.
+LOCAL_ROPE = ("afmoe", "cohere2", "cohere2_moe", "exaone4", "exaone_moe")
 BLOCKS = ("rope_scaling", "rope_parameters")
 # Old spellings of a rope_type.
 SYNONYMS = {"su": "longrope", "mrope": "default"}
@@ -101,6 +104,19 @@ class HFConfig:
         """From the model's own rotary module, if Transformers has one for it."""
         return _own_table(self.text, layer.layer_type, length) if self.known else None
 
+    def layers_without_positions(self) -> list[int]:
+        """The indices of the layers that rotate nothing: attention with no RoPE, and recurrent layers."""
+        text, count = self.text, getattr(self.text, "num_hidden_layers", 0)
+        kinds = getattr(text, "layer_types", None) or getattr(text, "layers_block_type", None) or [FULL] * count
+        still = {*RECURRENT, *(kind for kind, block in getattr(text, "rope_parameters", {}).items() if block is None)}
+        if text.model_type in LOCAL_ROPE and SLIDING in kinds:
+            still |= set(kinds) - {SLIDING}
+        # Despite its name, no_rope_layers is 1 where a layer has RoPE.
+        rotates = (
+            getattr(text, "no_rope_layers", None) or getattr(text, "layer_rope_theta", None) or [True] * len(kinds)
+        )
+        return [index for index, (kind, on) in enumerate(zip(kinds, rotates, strict=False)) if kind in still or not on]
+
     def trained_length_doubt(self) -> str | None:
         """Why the config alone does not settle the trained length, if it does not."""
         rope = self.swept
@@ -141,11 +157,15 @@ def resolve(raw: dict[str, Any], source: str | Path) -> HFConfig:
     try:
         with quiet(transformers):
             config = _parse(transformers, readable if known else written | {"model_type": "llama"})
-            layers = _layers(config.get_text_config(decoder=True), known)
+            text = config.get_text_config(decoder=True)
+            composite = not hasattr(text, "hidden_size") and bool(text.sub_configs)
+            layers = [] if composite else _layers(text, known)
             for layer in layers:
                 layer.encoding(1)
     except Exception as error:  # Each architecture validates in its own way.
         raise UsageError(f"The config of {source} is not valid: {one_line(error)}") from error
+    if composite:
+        raise UsageError(f"{source} is made of several transformers, so it has no one RoPE to measure.")
     if not layers:
         raise no_rope(source)
     return HFConfig(config, written, known, sorted(layers, key=lambda layer: layer.layer_type or ""), misplaced)
@@ -190,7 +210,8 @@ def _parse(transformers: Any, raw: dict[str, Any]) -> Any:
 
 def _layers(text: Any, known: bool) -> list[RopeConfig]:
     parameters = getattr(text, "rope_parameters", None) or FIXED_ROPE.get(text.model_type, {})
-    if any(getattr(text, key, not off) == off for key, off in (("alibi", True), ("use_mem_rope", False))):
+    switches = not getattr(text, "alibi", False), getattr(text, "use_mem_rope", True)
+    if not all(switches) or (text.model_type == "granitemoehybrid" and text.position_embedding_type != "rope"):
         return []
     nested = {name: block for name, block in parameters.items() if isinstance(block, dict)}
     in_use = {name: block for name, block in nested.items() if name in (getattr(text, "layer_types", None) or ())}

@@ -1,6 +1,5 @@
 """Decoding through a KV cache: a batch of prompts, or many questions that branch from one prefill."""
 
-import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
@@ -8,9 +7,10 @@ from typing import TYPE_CHECKING, Self
 import torch
 from torch import Tensor
 
-from ropebench.kernels.inputs import KVCache, Placement
+from ropebench.kernels.inputs import Placement
 from ropebench.models import chunking
 from ropebench.models.backend import Questions
+from ropebench.models.caches import ModelCache
 from ropebench.rope.encoding import Encoding
 
 if TYPE_CHECKING:
@@ -23,35 +23,18 @@ MAX_BRANCHES = 32
 MAX_LENGTH_SPREAD = 16
 
 
-class _BranchingCache(KVCache):
-    def append(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        self._held = super().append(k, v)
-        return self._held
-
-    @property
-    def nbytes(self) -> int:
-        return sum(x.nbytes for x in self._held)
-
-    def branch(self, rows: int) -> "_BranchingCache":
-        if rows == 1:  # It writes only past this cache's length, so it can share the memory.
-            return copy.copy(self)
-        branched = _BranchingCache(self.capacity)
-        branched.append(*(x.expand(rows, -1, -1, -1) for x in self._held))
-        return branched
-
-
 @dataclass(frozen=True)
 class Decoder:
     """A model, and what it remembers of the tokens so far. Nothing else here touches a cache."""
 
     backend: "LocalBackend"
     placement: Placement
-    caches: list[_BranchingCache]
+    caches: ModelCache
 
     @classmethod
     def empty(cls, backend: "LocalBackend", placement: Placement) -> Self:
         layers = backend.model.config.num_hidden_layers
-        return cls(backend, placement, [_BranchingCache(placement.length) for _ in range(layers)])
+        return cls(backend, placement, ModelCache(layers, placement.length))
 
     def feed(self, rows: list[list[int]] | Tensor) -> Tensor:
         """Read (batch, length) more tokens, and return the (batch, 1, vocabulary) logits of the next."""
@@ -61,11 +44,11 @@ class Decoder:
 
     def branch(self, rows: int) -> Self:
         """A batch whose rows all continue this decoder's one. It is valid until the next branch is made."""
-        return replace(self, caches=[cache.branch(rows) for cache in self.caches])
+        return replace(self, caches=self.caches.branch(rows))
 
     @property
     def nbytes(self) -> int:
-        return sum(cache.nbytes for cache in self.caches)
+        return self.caches.nbytes
 
 
 @torch.inference_mode()
@@ -77,7 +60,9 @@ def decode(
     temperature: float = 0,
     seed: int = 0,
 ) -> list[list[int]]:
-    """Up to `count` new tokens for each row, in one left-padded batch."""
+    """Up to `count` new tokens for each row, in one left-padded batch if the model can take one."""
+    if not backend.takes_padding and len(set(map(len, rows))) > 1:
+        return [decode(backend, [row], encoding, count, temperature, seed)[0] for row in rows]
     model, device, width = backend.model, backend.device, max(map(len, rows))
     tokens = torch.tensor([[0] * (width - len(row)) + row for row in rows], device=device)
     padding = tuple(width - len(row) for row in rows)

@@ -4,13 +4,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ropebench.errors import UsageError
 from ropebench.models import configs, sources
+from ropebench.models.model import unused_bos
 from ropebench.options import format_number, parse_length
-from ropebench.rope.config import METHOD_NAMES, RopeConfig
+from ropebench.rope.config import METHOD_NAMES, RopeConfig, same_in_float32
 from ropebench.rope.decay import critical_dimension
 
 COMMON_KEYS = {"type", "rope_type", "rope_theta", "partial_rotary_factor", "original_max_position_embeddings"}
 COMMON_KEYS |= {"llama_4_scaling_beta", "mrope_section", "mrope_interleaved", "max_position_embeddings"}
+COMMON_KEYS |= {"interleaved", "xdrope_section", "short_mscale", "long_mscale"}
 KEYS = {
     "default": set(),
     "yarn": {"factor", "attention_factor", "beta_fast", "beta_slow", "truncate", "mscale", "mscale_all_dim"},
@@ -23,18 +26,40 @@ BASE_KEYS = ("rope_theta", "rotary_emb_base")
 def explain(source: str | Path, length: str | int | None = None) -> list[dict[str, Any]]:
     """One object for each kind of layer, at `length` (by default, the longest that the config claims)."""
     at = None if length is None else parse_length(length, "--length")
-    resolved = configs.resolve(_read(source), source)
-    return [_describe(resolved, layer, at or layer.claimed_length) for layer in resolved.layers]
-
-
-def _read(source: str | Path) -> dict[str, Any]:
     path = configs.local_path(source)
-    is_json = path and path.is_file() and path.suffix.lower() != configs.GGUF
-    return configs.read_config(path) if path and is_json else sources.locate(source, weights=False).config
+    if path and path.is_file() and path.suffix.lower() != configs.GGUF:
+        resolved, of_tokenizer = configs.resolve(configs.read_config(path), source), []
+    else:
+        found = sources.locate(source, weights=False)
+        resolved = configs.resolve(found.config, source)
+        of_tokenizer = _tokenizer_warnings(found)
+    return [_describe(resolved, layer, at or layer.claimed_length, of_tokenizer) for layer in resolved.layers]
 
 
-def _describe(resolved: configs.HFConfig, layer: RopeConfig, length: int) -> dict[str, Any]:
-    encoding = layer.encoding(length)
+def _tokenizer_warnings(found: sources.Source) -> list[str]:
+    from ropebench.models.pretrained import added_bos, load_tokenizer
+
+    if found.tokenizer_folder is None:
+        return []
+    try:
+        tokenizer = load_tokenizer(found)
+    except UsageError as error:
+        return [str(error)]
+    return [unused_bos(tokenizer.bos_token)] if tokenizer.bos_token and added_bos(tokenizer) is None else []
+
+
+def _describe(resolved: configs.HFConfig, layer: RopeConfig, length: int, of_tokenizer: list[str]) -> dict[str, Any]:
+    encoding, own, warnings = (
+        layer.encoding(length),
+        resolved.own_table(layer, length),
+        [*_warnings(resolved, layer, length)],
+    )
+    # Where the two agree, ours has more digits: the module works in float32.
+    if own and not same_in_float32(own, encoding):
+        encoding = own
+        warnings.append("Its rotary module does not follow its RoPE parameters. The table here is the module's.")
+    if layer is resolved.swept:
+        warnings += [*_model_warnings(resolved), *of_tokenizer]
     turning = sum(frequency > 0 for frequency in encoding.frequencies)
     return {
         "layer_type": layer.layer_type if len(resolved.layers) > 1 else None,
@@ -49,8 +74,26 @@ def _describe(resolved: configs.HFConfig, layer: RopeConfig, length: int) -> dic
         "factor": layer.factor,
         "softmax_multiplier": layer.softmax_multiplier,
         "pairs_with_a_full_turn": min(turning, critical_dimension(layer.geometry) // 2),
-        "warnings": list(_warnings(resolved, layer, length)),
+        "layers_without_positions": resolved.layers_without_positions() if layer is resolved.swept else [],
+        "warnings": warnings,
     }
+
+
+def _model_warnings(resolved: configs.HFConfig) -> Iterator[str]:
+    if resolved.misplaced:
+        yield f"The top-level {resolved.misplaced} has no effect. That block belongs inside text_config."
+    if doubt := resolved.trained_length_doubt():
+        yield f"{doubt} A sweep will ask for --trained-length."
+    if resolved.written.get("dual_chunk_attention_config"):
+        yield (
+            "Its dual_chunk_attention_config is run by neither Transformers, vLLM (since 0.11) nor SGLang 1.0. "
+            "They attend as usual, so its longest lengths are not covered."
+        )
+    stated = next(
+        (block["long_factor"] for block in configs.written_blocks(resolved.written) if "long_factor" in block), None
+    )
+    if stated and stated != resolved.swept.parameters.get("long_factor", stated):
+        yield "Transformers runs this architecture with short_factor at every length, and never with long_factor."
 
 
 def _warnings(resolved: configs.HFConfig, layer: RopeConfig, length: int) -> Iterator[str]:
@@ -70,7 +113,9 @@ def _warnings(resolved: configs.HFConfig, layer: RopeConfig, length: int) -> Ite
     }
     if not stated and written.get("rope_parameters"):
         yield f"rope_parameters has no rope_theta, so the base fell back to {format_number(layer.geometry.base)}."
-    if written.get("rope_theta") not in (None, layer.geometry.base):
+    in_use = {each.geometry.base for each in resolved.layers}
+    raised = any("alpha" in block for block in configs.written_blocks(written)) and "alpha" not in parameters
+    if written.get("rope_theta") not in (None, *in_use) and not raised:
         yield f"The top-level rope_theta, {written['rope_theta']}, is ignored: the one among the RoPE parameters wins."
     if kind not in ("default", "proportional", "dynamic") and layer.factor <= 1:
         yield f"The factor is {format_number(layer.factor)}, so this scaling extends nothing."
@@ -108,6 +153,8 @@ def sentences(layer: dict[str, Any]) -> list[str]:
     ]
     if layer["softmax_multiplier"] != 1:
         lines.append(f"Apart from that, the softmax scale is multiplied by {layer['softmax_multiplier']:.7g}.")
+    if without := layer["layers_without_positions"]:
+        lines.append(f"These layers have no positions, and no method changes them: {', '.join(map(str, without))}.")
     if complete < turning:
         lines.append(
             f"Pairs {complete} to {turning - 1} never complete a turn in training. Longer inputs turn them further."

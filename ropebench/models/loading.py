@@ -9,7 +9,7 @@ import torch
 
 from ropebench.errors import UsageError
 from ropebench.files import digest, read_json
-from ropebench.models import checkpoint, configs, hardware, pretrained, sources
+from ropebench.models import checkpoint, configs, hardware, precision, pretrained, sources
 from ropebench.models.local import LocalBackend
 from ropebench.models.model import Model, fingerprint
 from ropebench.options import parse_length
@@ -95,11 +95,15 @@ def _describe_native(found: sources.Source) -> Model:
 
 def _load_native(found: sources.Source, model: Model, device: torch.device, dtype: torch.dtype) -> LocalBackend:
     network = checkpoint.load(found.folder).network.requires_grad_(False).to(device)
-    for part in (network.embed_tokens, network.layers, network.norm):  # Learned frequencies must not be rounded.
-        part.to(dtype)
     model = replace(
         model,
         fingerprint=fingerprint([found.folder / checkpoint.weights_file(found.config), found.folder / configs.CONFIG]),
         positions=None if network.positions.position.name == "rope" else network.positions,
     )
-    return LocalBackend(model, network, device, dtype)
+    backend = LocalBackend(model, network, device, dtype)
+    if dtype.itemsize == 2:
+        exact = precision.predictions(replace(backend, dtype=torch.float32))
+        for part in (network.embed_tokens, network.layers, network.norm):  # Learned frequencies must not be rounded.
+            part.to(dtype)
+        precision.Rounding.measure(backend, exact).check(backend)
+    return backend

@@ -40,6 +40,8 @@ class LocalBackend:
     device: torch.device
     dtype: torch.dtype
     kernel: str = "auto"
+    takes_padding: bool = True
+    """Whether rows of unlike lengths can share a batch."""
 
     @property
     def precision(self) -> str:

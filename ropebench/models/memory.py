@@ -16,6 +16,8 @@ from ropebench.options import format_length
 LIVE_ACTIVATIONS = 5
 # Weights that take more of one GPU than this are spread over all, since a long input needs the rest.
 MAX_WEIGHT_SHARE = 0.8
+# A model is moved to float32 unasked only if its weights then take no more of the device than this.
+MAX_WIDENED_SHARE = 0.25
 
 
 def capacity(device: torch.device) -> int:
@@ -51,6 +53,10 @@ def spread(source: str, weights: int, device: torch.device) -> dict[int, int] | 
             "Use a 16-bit --dtype, or more memory."
         )
     return rooms if len(rooms) > 1 and weights > MAX_WEIGHT_SHARE * capacity(device) else None
+
+
+def fits_in_float32(network: torch.nn.Module, device: torch.device) -> bool:
+    return sum(weight.numel() for weight in network.parameters()) * 4 <= MAX_WIDENED_SHARE * capacity(device)
 
 
 def check_length(backend: LocalBackend, length: int, gradients: bool = False) -> None:

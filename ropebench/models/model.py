@@ -49,6 +49,14 @@ class Model:
     """Set for a small transformer that was trained with something other than plain RoPE."""
 
     @property
+    def layers(self) -> int:
+        return self.config.num_hidden_layers
+
+    @property
+    def heads(self) -> int:
+        return self.config.num_attention_heads
+
+    @property
     def rotates(self) -> bool:
         return self.positions is None or self.positions.position.rotates
 
@@ -56,9 +64,13 @@ class Model:
     def position_limit(self) -> int | None:
         return self.positions.limit if self.positions else None
 
+    @property
+    def tables_only(self) -> bool:
+        return self.config.attention_reason is not None
+
     def adapt(self, encoding: Encoding) -> Encoding:
         """What this model runs where a plain RoPE model would run `encoding`."""
-        return self.positions.adapt(encoding) if self.positions else encoding
+        return self.positions.adapt(encoding) if self.positions else self.published.with_still_pairs(encoding)
 
     @cached_property
     def ordinary_tokens(self) -> Tokens:

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -95,4 +94,4 @@ class Positions(nn.Module):
             own = alibi(self.heads) if self.position.name == "alibi" else Encoding(())
             return replace(own, logn_length=encoding.logn_length)
         multipliers = self.multipliers().detach().cpu().numpy()
-        return replace(encoding, frequencies=tuple(np.array(encoding.frequencies) * multipliers))
+        return encoding.slowed(multipliers)

@@ -15,11 +15,12 @@ from torch import nn
 from ropebench.errors import UsageError, require
 from ropebench.files import digest, evolve, read_json
 from ropebench.kernels.matmul import Linear
-from ropebench.models import configs, gguf_files, memory, sources
+from ropebench.models import configs, gguf_files, memory, precision, sources
 from ropebench.models.local import LocalBackend
 from ropebench.models.model import Model, fingerprint
 from ropebench.models.sources import Source
 from ropebench.results.model_config import ModelConfig
+from ropebench.terminal import log
 
 PURPOSE = "Loading this model"
 KEPT_FIELDS = (
@@ -27,6 +28,7 @@ KEPT_FIELDS = (
     "hidden_size",
     "vocab_size",
     "num_hidden_layers",
+    "num_attention_heads",
     "max_position_embeddings",
     "rope_parameters",
 )
@@ -36,11 +38,7 @@ IDLE_WEIGHTS = re.compile(
     r"vision|visual|image|audio|speech|talker|projector|multi_modal|(^|\.)(mtp|v_head|value_head|score)[._]"
     r"|(inv_freq|_cached|masked_bias|causal_mask|\.(attn|attention)\.bias|position_ids|\.(k|v|kv)_scale)$"
 )
-CHECK_TEXT = (
-    "The keeper climbed the stairs at dusk, as he had for thirty years, and lit the lamp. From the gallery he counted "
-    "four boats coming home, though five had gone out that morning. He wrote the number in his book, trimmed the wick, "
-    "and counted again: four boats coming home, though five had gone out. Then he climbed down to ring the bell."
-)
+TOWERS = re.compile("vision|visual|audio")
 
 
 def describe(found: Source, trained_length: int | None) -> Model:
@@ -59,7 +57,7 @@ def describe(found: Source, trained_length: int | None) -> Model:
     tokenizer.no_truncation()
     tokenizer.no_padding()
     tokenizer.encode_special_tokens = True  # A special token's spelling in a document is only text.
-    plain = tokenizer.encode(CHECK_TEXT, add_special_tokens=False).ids
+    plain = tokenizer.encode(precision.TEXT, add_special_tokens=False).ids
     if len(set(plain)) < 2 or max(plain) >= text.vocab_size:
         raise UsageError(f"{found.name} has no tokenizer that fits its weights. Put its tokenizer.json beside them.")
     quantized = found.config.get("quantization_config") or resolved.written.get("quantization_config")
@@ -69,6 +67,9 @@ def describe(found: Source, trained_length: int | None) -> Model:
         layout="half",
         original_max_position_embeddings=getattr(text, "original_max_position_embeddings", None),
         length_keys={key: value for key in LENGTH_KEYS if isinstance(value := resolved.written.get(key), int)},
+        unstated_head_dim=text.hidden_size // text.num_attention_heads
+        if vars(text).get("head_dim", 0) is None
+        else None,
         format=found.format,
         base_model=found.base_model,
         revision=found.revision,
@@ -106,7 +107,7 @@ def load_tokenizer(found: Source) -> Any:
 
 def added_bos(tokenizer: Any) -> int | None:
     """The token that a Transformers tokenizer puts before a text, if it puts one."""
-    marked, plain = (tokenizer(CHECK_TEXT, add_special_tokens=special).input_ids for special in (True, False))
+    marked, plain = (tokenizer(precision.TEXT, add_special_tokens=special).input_ids for special in (True, False))
     return marked[0] if marked[:1] != plain[:1] else None
 
 
@@ -124,15 +125,29 @@ def _stop_tokens(found: Source, resolved: configs.HFConfig, tokenizer: Any) -> t
 
 
 def load(found: Source, model: Model, device: torch.device, dtype: torch.dtype | None) -> LocalBackend:
-    from ropebench.models.adapter import CHECKED_TOKENS, Adapter
+    """With no `dtype`, in that of the checkpoint, or in float32 if that one changes the model's predictions."""
+    from ropebench.models.adapter import CHECKED_TOKENS, OwnAttention, adapt
 
     resolved = configs.resolve(found.config, found.name)
     network = _load_weights(found, resolved, model, device, dtype)
-    tokens = ([] if model.bos is None else [model.bos]) + model.encode(CHECK_TEXT)
-    adapter = Adapter(network, resolved, torch.tensor([tokens[:CHECKED_TOKENS]], device=device), found.name)
+    with configs.quiet(require("transformers", PURPOSE)):
+        adapter = adapt(network, resolved, precision.sample_tokens(model, CHECKED_TOKENS, device), found.name)
     config = evolve(model.config, layout=adapter.layout)
+    if isinstance(adapter, OwnAttention):
+        config = evolve(config, attention="transformers", attention_reason=adapter.reason)
     model = replace(model, config=config, fingerprint=fingerprint(found.deciding_files()))
-    return LocalBackend(model, adapter, device, network.dtype)
+    backend = LocalBackend(model, adapter, device, network.dtype, takes_padding=adapter.takes_padding)
+    if network.dtype.itemsize > 2 or getattr(network, "is_quantized", False):
+        return backend
+    with precision.in_float32(network):
+        exact = precision.predictions(backend)
+    rounding = precision.Rounding.measure(backend, exact)
+    if dtype is None and rounding.divergence > precision.NOTICEABLE and memory.fits_in_float32(network, device):
+        log(f"{rounding.describe(backend)} It will run in float32.")
+        network.float()
+        return replace(backend, dtype=torch.float32)
+    rounding.check(backend)
+    return backend
 
 
 def _load_weights(
@@ -166,9 +181,12 @@ def _load_weights(
     _check_whole(found, network, report, resolved.text)
     if found.adapter:
         network = _apply_adapter(network, found.adapter, found.name)
-    for module in network.modules():
+    for name, module in network.named_modules():
         if type(module) is nn.Linear:
             module.__class__ = Linear
+        elif isinstance(module, transformers.PreTrainedModel) and TOWERS.search(name.rpartition(".")[2]):
+            for parameter in module.parameters():  # Text never reaches them, and a long input needs the memory.
+                parameter.data = parameter.new_empty(0)
     return (network if "device_map" in options else network.to(device)).eval().requires_grad_(False)
 
 
@@ -205,7 +223,8 @@ def _auto_class(transformers: Any, resolved: configs.HFConfig, name: str) -> Any
     config = resolved.config
     if config.is_encoder_decoder:
         raise UsageError(f"{name} is an encoder-decoder, and only causal language models are measured.")
-    causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    # Emu3's class for text alone does not find the head of a whole checkpoint.
+    causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and config.model_type != "emu3"
     if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not causal:
         return transformers.AutoModelForImageTextToText
     if not causal:

@@ -88,7 +88,7 @@ class Transformer(nn.Module):
         searching = placement.logit_scale is not None
         for index, layer in enumerate(self.layers):
             wanted = last if layer is self.layers[-1] else x.shape[1]
-            inputs = x, wanted, placement, kernel, caches[index] if caches else None
+            inputs = x, wanted, placement.for_layer(index), kernel, caches[index] if caches else None
             x = activation_checkpoint(layer, *inputs) if searching else layer(*inputs)
         return self.norm(x)
 

@@ -21,8 +21,11 @@ class ModelConfig:
     num_hidden_layers: int = 0
     rope_parameters: dict[str, Any] = field(factory=dict)
     original_max_position_embeddings: int | None = None
+    num_attention_heads: int = 0
     length_keys: dict[str, int] = field(factory=dict)
     """The config's other keys that limit the length, at which a server would stop."""
+    unstated_head_dim: int | None = None
+    """The size of a head, where the config has `head_dim: null`."""
     format: str = "safetensors"
     """Or `gguf`, or `peft` for an adapter."""
     base_model: str | None = None

@@ -25,6 +25,8 @@ METHOD_NAMES = {
     "proportional": "p-rope",
 }
 FLOAT32_TABLE_TOLERANCE = 1e-4
+# A config cannot divide by infinity, so a pair that stands still is written as one that turns at most this fast.
+STILL = 1e-24
 
 
 def yarn_scale(factor: float, weight: float = 1.0) -> float:
@@ -73,8 +75,15 @@ class RopeConfig:
         share = self.parameters.get("partial_rotary_factor", 1) if self.kind == "proportional" else 1
         return int(share * self.rotary_dim // 2)
 
+    def with_still_pairs(self, encoding: Encoding) -> Encoding:
+        """A pair that never turned in training stays still under every method."""
+        turning, pairs = self.turning, len(encoding.frequencies)
+        if turning >= pairs:
+            return encoding
+        return encoding.slowed((np.arange(pairs) < turning).astype(np.float64))
+
     def encoding(self, length: int) -> Encoding:
-        table = self._table(length)
+        table = replace(self._table(length), softmax_multiplier=self.softmax_multiplier)
         stated = self.parameters.get("long_mscale" if length > self.trained_length else "short_mscale")  # PhiMoE's.
         return replace(table, attention_factor=stated) if stated and self.kind != "default" else table
 
@@ -84,7 +93,7 @@ class RopeConfig:
         if self.kind == "longrope":
             return table_encoding(self.parameters, "The config", geometry, self.factor, length)
         if self.kind == "proportional":
-            return Encoding(tuple(np.where(geometry.pairs < self.turning, geometry.frequencies / self.factor, 0)))
+            return self.with_still_pairs(method.encode(geometry, length, self.factor))
         if self.kind == "dynamic":  # Its threshold is max_position_embeddings, whatever else the config says.
             method, geometry = scaling.DynamicNtk(), replace(geometry, trained_length=self.claimed_length)
         elif self.kind == "llama3":
@@ -105,9 +114,14 @@ def close_frequencies(ours: Encoding, theirs: Encoding) -> bool:
     return same_size and bool(np.allclose(ours.frequencies, theirs.frequencies, rtol=FLOAT32_TABLE_TOLERANCE, atol=0))
 
 
+def same_in_float32(ours: Encoding, theirs: Encoding) -> bool:
+    same_factor = math.isclose(ours.attention_factor, theirs.attention_factor, rel_tol=FLOAT32_TABLE_TOLERANCE)
+    return same_factor and close_frequencies(ours, theirs)
+
+
 def same_table(ours: Encoding, theirs: Encoding) -> bool:
-    first, second = [(*encoding.frequencies, encoding.attention_factor) for encoding in (ours, theirs)]
-    return ours.is_table and bool(np.allclose(first, second, rtol=1e-9, atol=0))
+    first, second = [(*e.frequencies, e.attention_factor, e.softmax_multiplier) for e in (ours, theirs)]
+    return ours.is_table and len(first) == len(second) and bool(np.allclose(first, second, rtol=1e-9, atol=STILL))
 
 
 def candidates(
@@ -122,6 +136,11 @@ def candidates(
     }
     if isinstance(method, scaling.Linear):
         yield {"rope_type": "linear", **scaled}
+    if (turning := np.count_nonzero(encoding.frequencies)) < len(encoding.frequencies):
+        base = method.base(geometry, factor) if type(method) is scaling.Ntk else geometry.base
+        stretch = {"factor": factor} if isinstance(method, scaling.Linear) else {}
+        share = int(turning) / len(encoding.frequencies)
+        yield {"rope_type": "proportional", "rope_theta": base, "partial_rotary_factor": share, **stretch}
     if isinstance(method, scaling.DynamicNtk):
         yield {"rope_type": "dynamic", **scaled}
     if isinstance(method, scaling.NtkByParts):
@@ -129,10 +148,12 @@ def candidates(
     if isinstance(method, scaling.Yarn):
         options = {key: getattr(method, key) for key in ("beta_fast", "beta_slow", "truncate")}
         yield {"rope_type": "yarn", **ramped, **options, "attention_factor": encoding.attention_factor}
-    # Any table of turning pairs fits longrope. A method whose table follows the length is not a table, though.
-    if not isinstance(method, scaling.DynamicNtk) and min(*encoding.frequencies, *short.frequencies) > 0:
+    # Any table fits longrope. A method whose table follows the length is not a table, though.
+    whole = len(encoding.frequencies) == len(short.frequencies) == len(geometry.pairs)
+    if whole and not isinstance(method, scaling.DynamicNtk):
         short_factor, long_factor = (
-            [float(f"{x:.12g}") for x in geometry.frequencies / e.frequencies] for e in (short, encoding)
+            [float(f"{x:.12g}") for x in geometry.frequencies / np.maximum(e.frequencies, STILL / 2)]
+            for e in (short, encoding)
         )
         tables = {"short_factor": short_factor, "long_factor": long_factor}
         yield {"rope_type": "longrope", **ramped, "attention_factor": encoding.attention_factor, **tables}

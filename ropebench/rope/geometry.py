@@ -16,6 +16,9 @@ class Geometry:
     rotary_dim: int
     base: float
     trained_length: int
+    # A method that is given a model gets a ModelGeometry, with that model's own numbers.
+    layers = 1
+    heads = 1
 
     def __post_init__(self) -> None:
         if self.rotary_dim < 2 or self.rotary_dim % 2:
@@ -43,3 +46,11 @@ class Geometry:
     def pair_with_turns(self, turns: float) -> float:
         """The fractional index of the pair that makes this many turns within the trained length."""
         return self.rotary_dim / 2 * math.log(self.trained_length / (math.tau * turns), self.base)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelGeometry(Geometry):
+    """With the model's numbers of layers and query heads, for methods that differ by them. It is never stored."""
+
+    layers: int = 1
+    heads: int = 1

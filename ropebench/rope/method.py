@@ -1,8 +1,12 @@
 """What every method has in common."""
 
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
+
+import numpy as np
 
 from ropebench.errors import UsageError
 from ropebench.rope.encoding import Encoding
@@ -33,14 +37,42 @@ class Method(ABC):
         return max(1.0, length / geometry.trained_length) if factor is None else factor
 
     def encode(self, geometry: Geometry, length: int, factor: float | None = None) -> Encoding:
-        encoding = self.scale(geometry, self.resolve_factor(geometry, length, factor), length)
+        encoding = self._checked_scale(geometry, self.resolve_factor(geometry, length, factor), length)
         if self.logn and length > geometry.trained_length:
             return replace(encoding, logn_length=geometry.trained_length)
         return encoding
 
+    def _checked_scale(self, geometry: Geometry, factor: float, length: int) -> Encoding:
+        """An option can be extreme enough to overflow, and a user's own method can return anything."""
+        failed, pairs = f"The method {self} gives no encoding at length {length}", geometry.rotary_dim // 2
+        try:
+            with np.errstate(all="ignore"):
+                encoding = self.scale(geometry, factor, length)
+        except UsageError:
+            raise
+        except ArithmeticError as error:
+            raise UsageError(f"{failed}: its numbers overflow. Use less extreme options.") from error
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"{failed} ({error}). It must give {pairs} finite frequencies, one a pair.") from error
+        if not isinstance(encoding, Encoding):
+            raise UsageError(f"{type(self).__name__}.scale must return an Encoding, not {type(encoding).__name__}.")
+        if len(encoding.frequencies) not in (0, pairs):
+            raise UsageError(f"{failed}: it has {len(encoding.frequencies)} frequencies, and the model {pairs} pairs.")
+        if not all(map(math.isfinite, _numbers(encoding.as_dict()))):
+            raise UsageError(f"{failed}: some of its numbers are not finite. Use less extreme options.")
+        return encoding
 
-def require_above(**values: float) -> None:
+
+def _numbers(value: Any) -> Iterator[float]:
+    if isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _numbers(item)
+    elif isinstance(value, float):
+        yield value
+
+
+def require_above(*, or_equal: bool = False, **values: float) -> None:
     """Refuse two options unless the first is above the second."""
     (high_name, high), (low_name, low) = values.items()
-    if high <= low:
+    if high < low or (high == low and not or_equal):
         raise UsageError(f"{high_name} ({high:g}) must be above {low_name} ({low:g}).")

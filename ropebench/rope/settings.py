@@ -9,12 +9,14 @@ from ropebench.options import Listed, format_number, parse_base, parse_factor, s
 from ropebench.rope.catalog import format_method, parse_method
 from ropebench.rope.config import RopeConfig
 from ropebench.rope.encoding import Encoding
-from ropebench.rope.geometry import Geometry
+from ropebench.rope.geometry import Geometry, ModelGeometry
 from ropebench.rope.method import Method
 from ropebench.rope.scaling import Crop, Unscaled
 
 # The statuses of cells that no pass could fill.
 NOT_APPLICABLE, NO_POSITIONS = "not-applicable", "beyond-learned-positions"
+# For a method that remaps positions, on a model whose attention ours cannot stand in for. The model's record says why.
+TABLES_ONLY = "model-takes-only-tables"
 
 
 class Positional(Protocol):
@@ -25,9 +27,15 @@ class Positional(Protocol):
     @property
     def published(self) -> RopeConfig: ...
     @property
+    def layers(self) -> int: ...
+    @property
+    def heads(self) -> int: ...
+    @property
     def rotates(self) -> bool: ...
     @property
     def position_limit(self) -> int | None: ...
+    @property
+    def tables_only(self) -> bool: ...
     def adapt(self, encoding: Encoding) -> Encoding: ...
 
 
@@ -56,6 +64,8 @@ class Setting:
         """The status of a cell in which this model cannot run this setting, or None if it can."""
         if not model.rotates and (self.base or not isinstance(self.method, Unscaled)):
             return NOT_APPLICABLE
+        if model.tables_only and not self.encoding(model, length).is_table:
+            return TABLES_ONLY
         return NO_POSITIONS if self.visible(model, length) > (model.position_limit or length) else None
 
     def visible(self, model: Positional, length: int) -> int:
@@ -66,7 +76,7 @@ class Setting:
         """A plain RoPE model's encoding of an input of this length, with the factor that suits `chosen_for`."""
         if self in CONTROLS:
             return model.published.encoding(length)
-        geometry = self.rebased(model.geometry)
+        geometry = ModelGeometry(**vars(self.rebased(model.geometry)), layers=model.layers, heads=model.heads)
         factor = self.method.resolve_factor(geometry, chosen_for or length, self.factor)
         return self.method.encode(geometry, length, factor)
 
