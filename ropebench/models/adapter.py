@@ -261,6 +261,8 @@ def _with_our_attention(hooked: HookedModel, check: "_Check", mlps: list[nn.Modu
 
 
 def _with_own_attention(hooked: HookedModel, check: "_Check", reason: str) -> Adapter:
+    if hasattr(hooked.resolved.text, "keep_window_size"):  # Doge. Only a long input would show this.
+        raise Unsupported("keeps its best keys, and which of equal ones it keeps depends on how an input is chunked")
     adapter = OwnAttention(hooked, reason)
     if not check.cached(adapter):
         raise Unsupported(f"{reason}, and gives other logits when it reads an input in chunks through its cache")

@@ -71,8 +71,8 @@ def _numbers(value: Any) -> Iterator[float]:
         yield value
 
 
-def require_above(*, or_equal: bool = False, **values: float) -> None:
+def require_above(**values: float) -> None:
     """Refuse two options unless the first is above the second."""
     (high_name, high), (low_name, low) = values.items()
-    if high < low or (high == low and not or_equal):
+    if high <= low:
         raise UsageError(f"{high_name} ({high:g}) must be above {low_name} ({low:g}).")

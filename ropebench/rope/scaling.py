@@ -76,7 +76,8 @@ class NtkByParts(Method):
     high: float = 32.0
 
     def __post_init__(self) -> None:
-        require_above(or_equal=True, high=self.high, low=self.low)
+        if self.high != self.low:  # A ramp may have no width.
+            require_above(high=self.high, low=self.low)
 
     def scale(self, geometry: Geometry, factor: float, length: int) -> Encoding:
         if self.high == self.low:  # A ramp of no width is a step, as in Llama 4 Scout.
@@ -101,7 +102,8 @@ class Yarn(Method):
     attention_factor: float | None = None
 
     def __post_init__(self) -> None:
-        require_above(or_equal=True, beta_fast=self.beta_fast, beta_slow=self.beta_slow)
+        if self.beta_fast != self.beta_slow:  # As in Kimi K2, a ramp may have no width.
+            require_above(beta_fast=self.beta_fast, beta_slow=self.beta_slow)
 
     def bounds(self, geometry: Geometry) -> tuple[float, float]:
         """The pairs at which the ramp starts and ends."""
