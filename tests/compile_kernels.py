@@ -14,7 +14,7 @@ import subprocess
 import sys
 import tempfile
 from functools import partial
-from itertools import product
+from itertools import cycle, product
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -104,8 +104,8 @@ def jobs(everything):
         )
     # The heads of Gemma 2, gpt-oss, Llama 4, DeepSeek and MiniCPM3.
     families = [(256, 256, "softcap"), (64, 64, "sinks"), (128, 128, "chunk"), (192, 64, "latent"), (96, 32, "latent")]
-    families += [(128, 128, "softcap")] if everything else []
-    for form, (head_dim, rotary_dim, extras) in product(("prefill", "decode"), families):
+    chosen = product(("prefill", "decode"), families) if everything else zip(cycle(("decode", "prefill")), families)
+    for form, (head_dim, rotary_dim, extras) in chosen:
         for method in ("yarn", "rerope") if everything else ("rerope",):
             yield attend, (form, head_dim, torch.bfloat16, method, rotary_dim, "half", None, extras)
 

@@ -35,8 +35,8 @@ DECODE_ROWS = 16
 DIMS = (32, 64, 128, 256)
 HOPPER = {
     "plain": ((64, 128, 4, 3, True), (64, 128, 4, 3, True), (64, 64, 4, 3, True), (64, 32, 8, 3, True)),
-    "two-window": ((64, 128, 4, 3, True), (64, 128, 4, 3, True), (128, 64, 8, 3), (32, 32, 8, 2)),
-    "reloading": ((64, 128, 4, 3, True), (64, 128, 4, 3, True), (64, 64, 8, 3, True), (32, 32, 8, 2)),
+    "two-window": ((64, 128, 4, 3, True), (64, 128, 4, 3, True), (128, 64, 8, 3), (32, 32, 8, 2, False, 255)),
+    "reloading": ((64, 128, 4, 3, True), (64, 128, 4, 3, True), (64, 64, 8, 3, True), (32, 32, 8, 2, False, 255)),
     "rotating": ((128, 64, 8, 3), (128, 64, 8, 3), (128, 32, 8, 3), (32, 16, 8, 2)),
     "rotating, reloading": ((128, 64, 8, 3), (128, 32, 8, 2), (64, 32, 8, 2), (16, 32, 8, 2, False, 255)),
     "decode": ((16, 64, 4, 3), (16, 64, 4, 3, False, 255), (16, 64, 4, 3), (16, 32, 8, 2)),
@@ -117,6 +117,8 @@ def attend(inputs: AttentionInputs, rotate_keys: bool | None = None) -> Tensor:
     rotating = "rotating, reloading" if reloads else "rotating"
     form = "decode" if decoding else rotating if rotate_keys else prefill
     tile = pick(form, max(block_d, block_v), q.element_size(), capability)
+    if decoding and inputs.softcap and block_d == MAX_HEAD_DIM:  # The tanh would spill registers.
+        tile = tile._replace(block_n=16)
 
     programs = batch * heads // packed * -(-queries * packed // tile.block_m)
     wanted = min(PROGRAMS_PER_SM * sms // programs, keys // MIN_KEYS_PER_SPLIT, MAX_SPLITS // len(launches))
