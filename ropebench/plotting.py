@@ -18,7 +18,9 @@ def plot(folder: str | Path, *, model: str | None = None, series: Listed | None 
     """
     root = Path(folder).expanduser()
     jobs = [partial(draw_sweep, each, model, split(series or ())) for each in find_runs(root)]
-    jobs += [partial(report.draw, path.parent) for path in sorted(root.rglob(report.FACTS))]
+    jobs += [
+        partial(report.redraw, path.parent) for path in sorted(root.rglob(report.FACTS)) if report.job_in(path.parent)
+    ]
     if not jobs:
         return draw_training(root)
     written, problems = [], []

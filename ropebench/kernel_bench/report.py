@@ -1,21 +1,38 @@
 """Tables and the plot of a `kernel-bench` folder."""
 
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
 
-from ropebench.files import read_json, write_atomically
+from ropebench import outputs
+from ropebench.errors import UsageError
+from ropebench.files import digest, read_json, write_atomically
 from ropebench.options import format_length
 from ropebench.report import style
 from ropebench.tables import Section, markdown
 
-CSV, FACTS = "kernels.csv", "kernels.json"
+CSV, FACTS, TABLES = "kernels.csv", "kernels.json", "kernels.md"
+PLOTS = tuple(f"kernels.{kind}" for kind in style.PLAIN)
 PACKAGES = ("torch", "triton")
 # A kernel keeps its colour in every panel. Those that never share a panel may share a colour.
 LOOKS = {"copy": 1, "triton": 7, "auto": 0, "reference": 5, "triton-qk": 5, "no-skipping": 5, "rotated-cache": 5}
 LOOKS |= {"rotate_half": 3, "dense": 3, "torch.compile": 2, "flex": 2, "liger": 6, "complex": 4, "flash-attn": 10}
 LOOKS |= {"sdpa-cudnn": 4, "compile+sdpa-cudnn": 4, "sdpa-flash": 6, "compile+sdpa-flash": 6, "sdpa-efficient": 8}
+
+
+def job(machine: str, grid: dict[str, Any]) -> str:
+    return f"kernel-bench {digest([machine, grid])}"
+
+
+def job_in(folder: Path) -> str | None:
+    """The job whose results a folder holds, or None if its kernels.json is missing or someone else's."""
+    try:
+        facts = read_json(folder / FACTS)
+        return job(facts["device"], facts["grid"]) if "ropebench" in facts["versions"] else None
+    except (UsageError, KeyError, TypeError):
+        return None
 
 
 def sections(folder: Path) -> list[Section]:
@@ -70,6 +87,14 @@ def draw(folder: Path) -> list[Path]:
         return style.save(figure, folder / "kernels")
 
 
+def redraw(folder: Path) -> list[Path]:
+    with outputs.writing(folder, str(job_in(folder)), PLOTS, recognise=lambda path: True):
+        try:
+            return draw(folder)
+        except (OSError, ValueError, KeyError, NameError, AttributeError) as error:
+            raise UsageError(f"{folder / CSV} is missing or damaged. Run kernel-bench again.") from error
+
+
 def write(folder: Path) -> None:
-    write_atomically(folder / "kernels.md", markdown(sections(folder)))
+    write_atomically(folder / TABLES, markdown(sections(folder)))
     draw(folder)

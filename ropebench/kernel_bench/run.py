@@ -10,8 +10,9 @@ from pathlib import Path
 import pandas as pd
 import torch
 
+from ropebench import outputs
 from ropebench.errors import UsageError, choose, is_out_of_memory
-from ropebench.files import check_writable, claim, digest, slug, write_json
+from ropebench.files import check_writable, digest, slug, write_json
 from ropebench.kernel_bench import attention_cases, report, rotation_cases
 from ropebench.kernel_bench.measure import Case, Shape, measure
 from ropebench.kernels import dispatch
@@ -73,14 +74,16 @@ def kernel_bench(
     machine = hardware.describe(target)
     names = list(map(hardware.dtype_name, types))
     grid = {"work": works, "lengths": sizes, "head_dims": dims, "dtypes": names, "heads": heads}
-    folder = Path(out or f"results/kernels-{slug(machine)}-{digest(grid)[:6]}")
+    folder = outputs.folder_option(out) or Path(f"results/kernels-{slug(machine)}-{digest(grid)[:6]}")
     check_writable(folder)
+    job, files = report.job(machine, grid), (report.CSV, report.FACTS, report.TABLES, *report.PLOTS)
+    claim = outputs.claim(folder, job, files, recognise=lambda path: report.job_in(folder) == job)
 
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The memory profiler would log each start and stop.
     rows = []
     cases = list(product(works, types, dims, sizes))
     on_device = torch.cuda.device(target) if target.type == "cuda" else nullcontext()
-    with claim(folder), on_device, torch.no_grad(), progress(len(cases)) as advance:
+    with claim, on_device, torch.no_grad(), progress(len(cases)) as advance:
         for name, dtype, head_dim, length in cases:
             torch.compiler.reset()
             torch.manual_seed(0)
