@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from ropebench.analysis.decay import decay as decay
     from ropebench.distributed import joined as joined
     from ropebench.engines.export import export as export
+    from ropebench.engines.verify import verify as verify
     from ropebench.errors import UsageError as UsageError
     from ropebench.evaluation.sweep import sweep as sweep
     from ropebench.factor_search.recommend import recommend as recommend
@@ -47,6 +48,7 @@ _MODULES = {
     "analysis.decay": ("decay",),
     "distributed": ("joined",),
     "engines.export": ("export",),
+    "engines.verify": ("verify",),
     "errors": ("UsageError",),
     "evaluation.sweep": ("sweep",),
     "factor_search.recommend": ("recommend",),

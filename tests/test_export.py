@@ -3,9 +3,11 @@
 import json
 import math
 import shlex
+import shutil
+from pathlib import Path
 
 import pytest
-from helpers import random_model
+from helpers import ROOT, random_model
 
 import ropebench
 from ropebench import UsageError
@@ -83,7 +85,7 @@ def test_llama_cpp(run):
     ],
 )
 def test_nothing_is_approximated(run, engine, method):
-    with pytest.raises(UsageError, match=r"exactly\. The best measured one that it can is") as refusal:
+    with pytest.raises(UsageError, match=r"exactly\..* The best measured one that it can is") as refusal:
         words(run, engine, method)
     suggested = shlex.split(str(refusal.value).partition("--method ")[2].removesuffix("."))[0]
     assert words(run, engine, suggested)
@@ -112,3 +114,43 @@ def test_the_command_keeps_data_and_messages_apart(run, cli):
         2,
         "Error: The run measured 64, 256, not 9k. Sweep it first.\n",
     )
+
+
+@pytest.mark.parametrize("typed", [".", "../checkpoint", "~/project/checkpoint", "/moved/away/checkpoint"])
+def test_the_printed_path_leads_to_the_model_from_any_folder(typed, tmp_path, monkeypatch):
+    """Release 0.2.0 stored the path as it was typed."""
+    released, project = ROOT / "tests" / "released", tmp_path / "project"
+    shutil.copytree(released / "checkpoint", project / "checkpoint")
+    folder = shutil.copytree(released / "checkpoint-sweep", project / "checkpoint" / "results")
+    (folder / "run.json").write_text(
+        (folder / "run.json").read_text().replace('"source": "checkpoint"', f'"source": "{typed}"')
+    )
+    monkeypatch.setenv("HOME", str(tmp_path))
+    length = max(cell.length for cell in load_run(folder).cells.values())
+    line = ropebench.export("~/project/checkpoint", length, "vllm", method="none").text
+    assert shlex.split(line)[2] == str(project / "checkpoint")
+
+
+def test_a_file_of_factors_is_exported_only_as_it_was_measured(cli):
+    table = shutil.copytree(ROOT / "tests" / "released" / "search", Path("copied")) / "best.json"
+    fields = json.loads(table.read_text())
+
+    def exported(path):
+        return json.loads(ropebench.export(path, 512, "transformers").text)["rope_parameters"]["long_factor"]
+
+    assert exported(table) == pytest.approx(fields["long_factor"])
+    with pytest.raises(UsageError, match="not in a run folder"):
+        exported(shutil.copy(table, "."))
+    fields["long_factor"][-1] = 7.0
+    table.write_text(json.dumps(fields))
+    with pytest.raises(UsageError, match="did not measure the factors") as refusal:
+        exported(table)
+    advised = shlex.split(str(refusal.value).partition(": ropebench ")[2])
+    assert cli(*advised, "--samples", 1, "--tasks", "text", "--out", "again")[0] == 0
+    assert exported(shutil.copy(table, "again")) == pytest.approx(fields["long_factor"])
+
+
+def test_an_unchecked_architecture_is_refused_with_that_reason(run, monkeypatch):
+    monkeypatch.setattr("ropebench.engines.architectures.VLLM", set())
+    with pytest.raises(UsageError, match="llama model has not been checked"):
+        words(run, "vllm", "linear")

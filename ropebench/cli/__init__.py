@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from ropebench import __version__
-from ropebench.cli import extend, kernels, models, shared, sweeps, tuning
+from ropebench.cli import extend, kernels, models, serving, shared, sweeps, tuning
 from ropebench.errors import UsageError, is_out_of_memory
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -17,7 +17,8 @@ for command in (
     extend.extend,
     sweeps.plot,
     sweeps.compare,
-    sweeps.export,
+    serving.export,
+    serving.verify,
     sweeps.methods,
     models.explain,
     sweeps.decay,

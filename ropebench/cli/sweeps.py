@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from ropebench.cli import shared
+from ropebench.cli.serving import ServedModel
 from ropebench.cli.shared import option
 from ropebench.options import as_argument
 
@@ -22,8 +23,9 @@ def sweep(
     encoding: shared.Encoding = None,
     pack: shared.Pack = False,
     methods: Annotated[
-        str, option("LIST", "See `ropebench methods`. The controls none and crop are always added.")
-    ] = "ntk,yarn",
+        str | None,
+        option("LIST", "See `ropebench methods`. The controls none and crop are added.", "ntk,yarn, unless --url"),
+    ] = None,
     lengths: Annotated[
         str, option("LIST", "2k..32k doubles, 2k..8k:1k steps, and 2k,3000 lists. k is 1024.")
     ] = "2k..32k",
@@ -43,6 +45,10 @@ def sweep(
     span: Annotated[str | None, option("N", "Tokens in a sample.", "the longest length")] = None,
     no_chat: Annotated[bool, typer.Option("--no-chat", help="Ask questions without the chat template.")] = False,
     log_samples: Annotated[bool, typer.Option("--log-samples", help="Write each question to samples.jsonl.")] = False,
+    url: Annotated[
+        str | None, typer.Option("--url", metavar="URL", help="Measure this server of the model, as `served`.")
+    ] = None,
+    served_model: ServedModel = None,
     trained_length: shared.TrainedLength = None,
     kernel: shared.Kernel = "auto",
     device: shared.Device = None,
@@ -91,24 +97,6 @@ def compare(
     from ropebench import tables
 
     tables.show(ropebench.compare(**shared.keywords(context)).attrs["sections"])
-
-
-def export(
-    context: typer.Context,
-    folder: Annotated[Path, typer.Argument(metavar="DIR")],
-    length: Annotated[str, option("N", "A length that the run measured.")],
-    to: Annotated[str, option("transformers|vllm|sglang|llama.cpp", "The engine.")],
-    method: Annotated[str | None, option("NAME", "A method, or a setting as the table names it.", "the best")] = None,
-    model: Annotated[str | None, option("NAME", "Which model, if the run has several.", False)] = None,
-) -> None:
-    """Write a measured setting for an engine, exactly or not at all."""
-    import ropebench
-    from ropebench.terminal import log, printable
-
-    result = ropebench.export(**shared.keywords(context))
-    print(printable(result.text))
-    for note in result.notes:
-        log(note)
 
 
 def methods() -> None:

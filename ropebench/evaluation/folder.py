@@ -16,14 +16,19 @@ from ropebench.files import digest, evolve, slug
 from ropebench.models import configs
 from ropebench.models.backend import Backend
 from ropebench.models.model import Model
+from ropebench.models.server import ServerBackend
 from ropebench.options import format_length
 from ropebench.results import migration, records, summary
-from ropebench.results.records import ModelInfo, RunConfig, SampleInfo
+from ropebench.results.excerpt import keep_excerpt
+from ropebench.results.records import ModelInfo, RunConfig, SampleInfo, ServerInfo
 from ropebench.results.training import describe_training
 from ropebench.tasks.task import Task
+from ropebench.tasks.text import Text
+
+DEFAULT_ROOT = Path("results")
 
 
-def describe_model(model: Model, samples: list[Sample]) -> ModelInfo:
+def describe_model(model: Model, samples: list[Sample], server: ServerInfo | None = None) -> ModelInfo:
     folder = configs.local_path(model.source)
     return ModelInfo(
         source=model.source,
@@ -35,7 +40,15 @@ def describe_model(model: Model, samples: list[Sample]) -> ModelInfo:
         samples=[SampleInfo(sample.document, sample.hash) for sample in samples],
         training=describe_training(folder) if folder and model.training else None,
         tokenizer=digest(model.tokenizer.get_vocab()),
+        server=server,
     )
+
+
+def known_servers(out: Path | None) -> list[ServerInfo]:
+    """Those of the runs that a sweep of a server could go on with."""
+    folders = [out] if out else sorted(DEFAULT_ROOT.glob(f"{records.SERVED}-*"))
+    headers = [records.read_header(folder) for folder in folders if (folder / records.RUN).is_file()]
+    return [info.server for each in headers for info in (*each.models.values(), *each.guests.values()) if info.server]
 
 
 class RunFolder:
@@ -96,17 +109,23 @@ class RunFolder:
             for metric in each.metrics()
         ]
 
+        def described(each: Backend) -> ModelInfo:
+            return describe_model(each.model, samples, each.info if isinstance(each, ServerBackend) else None)
+
         def write() -> Path:
             run = self.run or self._open(self.path(backend.model, samples, config), config)
             _admit_config(run, config)
-            _admit_model(run, run.header.models, backend.model.name, describe_model(backend.model, samples))
+            _admit_model(run, run.header.models, backend.model.name, described(backend))
             for label, guest in guests.items():
-                _admit_model(run, run.header.guests, label, describe_model(guest.model, samples))
+                _admit_model(run, run.header.guests, label, described(guest))
             _set_aside_old_passkeys(run, metrics)
             _admit_metrics(run, metrics)
             for machine in (each.machine for each in (backend, *guests.values())):
                 run.header.machines += [] if machine in run.header.machines else [machine]
             run.save_header()
+            for each in (backend, *guests.values()):
+                if not isinstance(each, ServerBackend) and any(isinstance(task, Text) for task in tasks):
+                    keep_excerpt(run.folder, each.model.fingerprint, samples[0], each.model.tokenizer, each.model.bos)
             self.run = run
             return run.folder
 
@@ -134,7 +153,7 @@ class RunFolder:
         named = {key: value for key, value in vars(config).items() if value != plain[key]}
         facts = [named, model.fingerprint, model.geometry, samples[0].hash]
         mark = digest([*facts, self.identity] if self.identity else facts)[:6]
-        return self.out or Path("results", "-".join(filter(None, [*words, mark])))
+        return self.out or DEFAULT_ROOT / "-".join(filter(None, [*words, mark]))
 
     def _open(self, folder: Path, config: RunConfig) -> records.Run:
         if (folder / records.RUN).exists():
@@ -156,12 +175,18 @@ def _refusal(run: records.Run, difference: str) -> UsageError:
 def _admit_config(run: records.Run, config: RunConfig) -> None:
     for key, value in vars(config).items():
         if (held := getattr(run.header.settings, key)) != value:
+            if key == "dtype" and records.SERVED in (held, value):
+                raise _refusal(
+                    run, "a server alone" if held == records.SERVED else "local weights (give --methods too)"
+                )
             hint = f" (--{key} {held} would match it)" if key in ("span", "targets", "needles") else ""
             raise _refusal(run, f"{key} {held}, not {value}{hint}")
 
 
 def _admit_model(run: records.Run, models: dict[str, ModelInfo], name: str, info: ModelInfo) -> None:
     stored = models.get(name, info)
+    if stored.server != info.server:
+        raise _refusal(run, "another server, or one that was started with other options")
     if stored.hash != info.hash:
         raise _refusal(run, f"other weights under the name {name}")
     if stored.geometry != info.geometry:

@@ -11,7 +11,9 @@ from ropebench.errors import UsageError
 from ropebench.files import evolve
 from ropebench.models.backend import Backend, Request
 from ropebench.models.model import Model
-from ropebench.results.records import Cell, Response
+from ropebench.models.server import ServerBackend
+from ropebench.results.model_config import ModelConfig
+from ropebench.results.records import SERVED, Cell, Response
 from ropebench.rope.catalog import format_method
 from ropebench.rope.encoding import Encoding
 from ropebench.rope.settings import AS_PUBLISHED, CONTROLS, Setting
@@ -56,9 +58,13 @@ def _request(task: Task, sample: Sample, length: int, shown: int) -> Request:
 
 
 def work(model: Model, length: int) -> float:
+    return operations(model.config, length)
+
+
+def operations(config: ModelConfig, length: int) -> float:
     """About how many floating-point operations a pass takes: the layers' matmuls, then attention."""
-    width = model.config.hidden_size
-    return model.config.num_hidden_layers * length * (24 * width**2 + 2 * width * length)
+    width = config.hidden_size
+    return config.num_hidden_layers * length * (24 * width**2 + 2 * width * length)
 
 
 def reference_length(model: Model, span: int) -> int:
@@ -92,9 +98,14 @@ def plan_cells(
                 f"The {task.name} task needs {needed} tokens or more, not {shortest}. Use longer lengths or {fix}."
             )
     short_tasks = {task.name: short for task in tasks if (short := task.short_task())}
+    if isinstance(backend, ServerBackend):  # It is its own reference, so its cost on short inputs would always be 0.
+        short_tasks = {}
 
     def planned(runner: Backend, setting: Setting, length: int) -> tuple[Cell, list[Job]]:
         cell, shown = plan_cell(runner.model, setting, length, reference), setting.visible(runner.model, length)
+        if isinstance(runner, ServerBackend):  # What a server runs is unknown, and the same for every request.
+            cell = evolve(cell, encoding=Encoding(()), short_encoding=Encoding(()))
+            cell = evolve(cell, setting=SERVED, method=SERVED) if setting == AS_PUBLISHED else cell
         jobs = [Job(runner, task, length, shown, cell.encoding, task.name) for task in tasks]
         jobs += [
             Job(runner, task, reference, reference, cell.short_encoding, name) for name, task in short_tasks.items()

@@ -12,8 +12,10 @@ from ropebench.errors import UsageError
 from ropebench.evaluation.plan import default_needles, default_targets
 from ropebench.evaluation.store import PROTOCOL
 from ropebench.models import memory
+from ropebench.models.backend import Backend
 from ropebench.models.loading import ModelOptions, open_model
 from ropebench.models.local import LocalBackend
+from ropebench.models.server import ServerBackend
 from ropebench.results.records import RunConfig
 from ropebench.terminal import log
 
@@ -37,15 +39,18 @@ class DataOptions:
 
 
 @dataclass(frozen=True)
-class Prepared:
-    backend: LocalBackend
+class Sampling:
+    """A model, here or behind a server, and the text to measure it on."""
+
+    backend: Backend
     corpus: Corpus
     records: list[Record]
     """What the models and the settings have read, which samples must avoid."""
 
     def sampler(self, span: int, count: int) -> Callable[[int], list[Sample]]:
         """A function that gives the first n samples, or as many as there are. `count` are drawn and reported now."""
-        memory.check_length(self.backend, span)
+        if isinstance(self.backend, LocalBackend):
+            memory.check_length(self.backend, span)
         draw = cache(partial(held_out_samples, self.corpus, self.backend.model.encode, span, records=self.records))
         log(f"{self.corpus.name}: {draw(count)[1]}")
         return lambda number: draw(number)[0]
@@ -58,7 +63,17 @@ class Prepared:
         )
 
 
+@dataclass(frozen=True)
+class Prepared(Sampling):
+    backend: LocalBackend
+
+
 def prepare(source: str | Path | None, options: ModelOptions, data: DataOptions, records: Sequence[Record]) -> Prepared:
     corpus, backend = open_corpus(data.corpus, data.field, data.encoding, data.pack), open_model(source, options)
     log(backend.model.introduction(f"{backend.precision} on {backend.machine.device}"))
     return Prepared(backend, corpus, [backend.model.training, *records])
+
+
+def prepare_served(backend: ServerBackend, data: DataOptions, records: Sequence[Record]) -> Sampling:
+    corpus = open_corpus(data.corpus, data.field, data.encoding, data.pack)
+    return Sampling(backend, corpus, [backend.model.training, *records])

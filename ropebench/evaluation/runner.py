@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -11,8 +12,12 @@ from ropebench.distributed import on_rank_zero, world
 from ropebench.errors import UsageError
 from ropebench.evaluation.plan import Job
 from ropebench.evaluation.store import ResultStore, request_key
-from ropebench.models.backend import OUT_OF_MEMORY, Probe
+from ropebench.models.backend import NOT_FINITE, Probe
+from ropebench.models.model import Tokens
+from ropebench.models.server import ServerBackend
+from ropebench.results.excerpt import KEPT_LOSSES
 from ropebench.results.records import Cell, Response, Run
+from ropebench.tasks.text import ShortText, Text
 from ropebench.terminal import log, progress
 
 POLL_SECONDS = 0.02
@@ -43,20 +48,26 @@ def execute(
         missing.sort(key=lambda key: -requests[key][0].work)
     passes = _passes({key: requests[key] for key in missing})
     log(f"{title}, {len(passes)} forward passes to run.")
-    too_large: set[Job] = set()
+    given_up: dict[Job, str] = {}
 
     def compute(first: str) -> tuple[list[Any], list[str]] | None:
         job, its = requests[first][0], [requests[key] for key in passes[first]]
         if time.monotonic() > deadline:
             return None
-        outcomes, kernels = ([OUT_OF_MEMORY] * len(its), []) if job in too_large else _answer(its)
-        if OUT_OF_MEMORY in outcomes:
-            too_large.add(job)
+        outcomes, kernels = ([given_up[job]] * len(its), []) if job in given_up else _answer(its)
+        if isinstance(status := outcomes[0], str) and status != NOT_FINITE:  # Its other samples would fare no better.
+            given_up[job] = status
         return [outcome if isinstance(outcome, str) else vars(outcome) for outcome in outcomes], kernels
+
+    def answers() -> Iterator[tuple[str, Any]]:
+        threads = {first: _threads(requests[first][0]) for first in passes}
+        yield from shared_out([first for first in passes if threads[first] == 1], compute)
+        if at_once := [first for first in passes if threads[first] > 1]:
+            yield from in_threads(at_once, compute, threads[at_once[0]])
 
     with progress(sum(requests[first][0].work for first in passes)) as advance:
         try:
-            for first, answer in shared_out(list(passes), compute):
+            for first, answer in answers():
                 if store and answer:
                     for key, found in zip(passes[first], answer[0], strict=True):
                         label = store.enter(key, found if isinstance(found, str) else Response(**found), answer[1])
@@ -65,6 +76,10 @@ def execute(
             if store:
                 store.save()
     return on_rank_zero(lambda: not (store and store.waiting))
+
+
+def _threads(job: Job) -> int:
+    return job.backend.concurrency if isinstance(job.backend, ServerBackend) else 1
 
 
 def _passes(requests: dict[str, tuple[Job, Sample]]) -> dict[str, list[str]]:
@@ -79,15 +94,38 @@ def _passes(requests: dict[str, tuple[Job, Sample]]) -> dict[str, list[str]]:
 
 def _answer(asked: list[tuple[Job, Sample]]) -> tuple[Sequence[Response | str], list[str]]:
     job, requests = asked[0][0], [job.request(sample) for job, sample in asked]
-    if len(requests) == 1:
+    probes = [request for request in requests if isinstance(request, Probe)]
+    if not probes:
         outcome, kernels = job.backend.answer(requests[0], job.encoding)
         return [outcome], kernels
-    probes = [request for request in requests if isinstance(request, Probe)]
-    whole, kernels = job.backend.answer(Probe(probes[0].tokens, [g for p in probes for g in p.groups]), job.encoding)
+    kept = [_kept_singly(*pair, probe) for pair, probe in zip(asked, probes, strict=True)]
+    parts = [*(probe.groups for probe in probes), *kept]
+    whole, kernels = job.backend.answer(Probe(probes[0].tokens, [g for part in parts for g in part]), job.encoding)
     if isinstance(whole, str):
         return [whole] * len(probes), kernels
-    edges = pairwise(accumulate((len(probe.groups) for probe in probes), initial=0))
-    return [Response(whole.loss[a:b], whole.hits[a:b], whole.tokens[a:b]) for a, b in edges], kernels
+    spans = [slice(*edges) for edges in pairwise(accumulate(map(len, parts), initial=0))]
+    responses = [
+        Response(whole.loss[own], whole.hits[own], whole.tokens[own], [], [round(x, 4) for x in whole.loss[singly]])
+        for own, singly in zip(spans, spans[len(probes) :], strict=False)
+    ]
+    return responses, kernels
+
+
+def _kept_singly(job: Job, sample: Sample, probe: Probe) -> list[Tokens]:
+    """Groups of one token each, whose losses the run keeps for `verify`. They cost no pass of their own."""
+    if sample.index or not isinstance(job.task, Text | ShortText) or isinstance(job.backend, ServerBackend):
+        return []
+    return list(probe.groups[0][-KEPT_LOSSES:, None])
+
+
+def in_threads(keys: list[str], compute: Callable[[str], Any], threads: int) -> Iterator[tuple[str, Any]]:
+    """Yield (key, compute(key)) for every key, as each is ready."""
+    pool = ThreadPoolExecutor(threads)
+    try:
+        futures = {pool.submit(compute, key): key for key in keys}
+        yield from ((futures[future], future.result()) for future in as_completed(futures))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def shared_out(keys: list[str], compute: Callable[[str], Any]) -> Iterator[tuple[str, Any]]:

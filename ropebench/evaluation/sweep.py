@@ -12,22 +12,27 @@ import pandas as pd
 
 from ropebench import outputs
 from ropebench.data.samples import Sample
-from ropebench.distributed import on_rank_zero
+from ropebench.distributed import on_rank_zero, world
 from ropebench.errors import UsageError
-from ropebench.evaluation.folder import RunFolder
+from ropebench.evaluation.folder import RunFolder, known_servers
 from ropebench.evaluation.plan import plan_cells
-from ropebench.evaluation.prepare import DataOptions, prepare
+from ropebench.evaluation.prepare import DataOptions, Sampling, prepare, prepare_served
 from ropebench.evaluation.rounds import FIRST_ROUND, Budget, deadline_after, measure
 from ropebench.evaluation.transcripts import write_transcripts
 from ropebench.files import check_writable
-from ropebench.models.loading import ModelOptions, find_models, open_model, training_record
+from ropebench.models.backend import Backend
+from ropebench.models.loading import ModelOptions, describe_model, find_models, open_model, training_record
+from ropebench.models.server import open_server
+from ropebench.models.server_apis import connect
 from ropebench.options import Listed, parse_length, parse_lengths
-from ropebench.results.records import SAMPLES
+from ropebench.results.records import SAMPLES, SERVED
 from ropebench.rope.settings import Setting, parse_settings
 from ropebench.tasks.catalog import TaskSpec, parse_tasks
 from ropebench.tasks.needle import DEPTHS
+from ropebench.terminal import log
 
 MAX_CELLS = 100_000
+DEFAULT_METHODS = "ntk,yarn"
 
 Source = str | Path
 
@@ -39,7 +44,7 @@ def sweep(
     field: str = "text",
     encoding: str | None = None,
     pack: bool = False,
-    methods: Listed = "ntk,yarn",
+    methods: Listed | None = None,
     lengths: Listed = "2k..32k",
     bases: Listed | None = None,
     factors: Listed = "auto",
@@ -52,6 +57,8 @@ def sweep(
     no_chat: bool = False,
     log_samples: bool = False,
     against: Mapping[str, Source] | None = None,
+    url: str | None = None,
+    served_model: str | None = None,
     trained_length: str | int | None = None,
     kernel: str = "auto",
     device: str | None = None,
@@ -63,9 +70,17 @@ def sweep(
 
     The options are those of the command. Lists may be strings with commas, or Python sequences. `against` adds, by
     label, checkpoints with the model's tokenizer. Each is one more setting, judged against the model's reference.
+    So is the server at `url`. Given a `url` and no `methods`, no weights are loaded, and it is its own reference.
     """
     deadline, sizes, guests = deadline_after(minutes), parse_lengths(lengths), against or {}
-    settings, sources = parse_settings(methods, bases, factors), find_models(model)
+    sources, server_alone = find_models(model), url is not None and methods is None
+    if server_alone and (bases is not None or factors != "auto" or guests):
+        raise UsageError("A server runs the setting that it was started with. To measure others too, give --methods.")
+    if url is not None and (len(sources) > 1 or world.size > 1):
+        raise UsageError("--url goes with one --model, in one process.")
+    if url is None and served_model is not None:
+        raise UsageError("--served-model chooses among the models of a server. Give its --url.")
+    settings = [] if server_alone else parse_settings(DEFAULT_METHODS if methods is None else methods, bases, factors)
     given = {"targets": None if targets is None else parse_length(targets, "--targets"), "needles": needles}
     job = _Sweep(
         settings=settings,
@@ -83,13 +98,23 @@ def sweep(
     )
     out = outputs.folder_option(out)
     on_rank_zero(partial(check_writable, out or Path("results")))
-    with RunFolder(out, files=[SAMPLES] if log_samples else []) as folder:
-        for number, source in enumerate(sources):
-            now = time.monotonic()  # The models share what time is left.
-            job.run(
-                source, folder, deadline if deadline == math.inf else now + (deadline - now) / (len(sources) - number)
-            )
-    return on_rank_zero(lambda: folder.summary)
+    files = [SAMPLES] if log_samples else []
+    if url is None:
+        with RunFolder(out, files=files) as folder:
+            for number, source in enumerate(sources):
+                now = time.monotonic()  # The models share what time is left.
+                share = deadline if deadline == math.inf else now + (deadline - now) / (len(sources) - number)
+                job.run(prepare(source, job.options, job.data, job.records), {}, folder, share)
+        return on_rank_zero(lambda: folder.summary)
+    with connect(url, served_model) as server:
+        served = open_server(server, describe_model(sources[0], trained_length), job.span, known_servers(out))
+        log(served.model.introduction(f"served by {server.engine}"))
+        with RunFolder(out, SERVED, served.info, files) as folder:
+            if server_alone:
+                job.run(prepare_served(served, job.data, job.records), {}, folder, deadline)
+            else:
+                job.run(prepare(sources[0], job.options, job.data, job.records), {SERVED: served}, folder, deadline)
+    return folder.summary
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,10 +142,9 @@ class _Sweep:
         if (needles := self.given.get("needles", DEPTHS)) % DEPTHS or not 0 < needles <= self.span:
             raise UsageError(f"--needles must be a multiple of {DEPTHS} that fits the input, not {needles}.")
 
-    def run(self, source: Source, folder: RunFolder, deadline: float) -> None:
-        prepared = prepare(source, self.options, self.data, self.records)
+    def run(self, prepared: Sampling, servers: dict[str, Backend], folder: RunFolder, deadline: float) -> None:
         backend, first = prepared.backend, self.data.samples or FIRST_ROUND
-        guests = {label: open_model(guest, self.options) for label, guest in self.guests.items()}
+        guests = {label: open_model(guest, self.options) for label, guest in self.guests.items()} | servers
         sampler = prepared.sampler(self.span, first)
         config = prepared.config(self.span, self.lengths[0], self.data.seed)
         config = folder.settle(backend.model, sampler(first), config, self.given)

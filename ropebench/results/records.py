@@ -69,7 +69,7 @@ class Response:
     outputs: list[str] = field(factory=list)
     """The text that was generated for each question."""
     token_losses: list[float] = field(factory=list)
-    """The loss of each scored token. A run keeps these for the first sample's text alone, for `verify`."""
+    """The losses of the last scored tokens. A run keeps these for the first sample's text alone, for `verify`."""
 
     def __attrs_post_init__(self) -> None:
         if not (len(self.loss) == len(self.hits) == len(self.tokens) and math.isfinite(sum(self.loss))):
@@ -155,6 +155,8 @@ class ServerInfo:
     losses: list[float]
     """Of a fixed probe, where the server gives any."""
     continuation: str
+    """Of that probe, where it gives none."""
+    weight_bits: float | None
 
 
 @record
