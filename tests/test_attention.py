@@ -12,6 +12,7 @@ from oracle import DEVICE, DTYPES, KERNELS, randn, relative_error
 from ropebench import Encoding, Geometry, KVCache, Placement, UsageError, alibi, apply_rope, attention, parse_method
 from ropebench.kernel_bench.measure import _peak_bytes
 from ropebench.kernels import attention_pytorch, dispatch
+from ropebench.kernels.attention import _triton_agrees
 from ropebench.kernels.inputs import AttentionInputs
 
 pytestmark = pytest.mark.kernels
@@ -327,6 +328,23 @@ def test_auto_leaves_a_kernel_that_fails_its_check(monkeypatch):
     with pytest.warns(UserWarning, match="failed its check"), dispatch.recording() as used:
         assert_close(attention(q, k, v, encoding), oracle.attention(q, k, v, encoding))
     assert "attention:blocked" in used
+
+
+@oracle.needs_triton
+@pytest.mark.parametrize(("method", "names"), [("dca", "sinks"), ("lampe", "softcap"), ("rerope", "chunk")])
+def test_autos_quick_check_passes_the_kernel_and_reaches_its_far_bands(monkeypatch, method, names):
+    (q, k, v), placement = inputs(2, 1, 1, 9000, 32), Placement(encode(method, 32, 9000, 2), 9000, DEVICE)
+    call = AttentionInputs(q, k, v[..., :16], placement, 0.2, **extras(names, 2))
+    assert _triton_agrees(call)
+
+    def without_bands(small):
+        return attention_pytorch.blocked(
+            replace(small, placement=small.placement.under(encode("none", 32, 1, 2), DEVICE))
+        )
+
+    monkeypatch.setattr("ropebench.kernels.attention._triton", without_bands)
+    with pytest.warns(UserWarning, match="relative error"):
+        assert not _triton_agrees(call)
 
 
 @oracle.needs_triton

@@ -21,7 +21,7 @@ from ropebench.rope.encoding import Encoding
 
 AUTOTUNE_REPEATS = 5
 CHECKED_KEYS = 300
-# Below these many keys, SDPA wins on a CPU even where blocks have faster matmuls.
+# Below this many keys, SDPA wins on a CPU even where blocks have faster matmuls.
 MIN_BLOCKED_KEYS = 1024
 
 
@@ -162,16 +162,10 @@ def _autotune_key(inputs: AttentionInputs) -> tuple[object, ...]:
     (batch, heads, queries, head_dim), (_, key_heads, keys, _) = inputs.q.shape, inputs.k.shape
     sizes = ((size - 1).bit_length() for size in (batch, queries, keys))
     encoding = inputs.placement.encoding
-    variant = (
-        inputs.is_plain,
-        len(encoding.far_bands),
-        encoding.slopes is None,
-        len(encoding.frequencies),
-        inputs.layout,
-    )
-    shape = heads, key_heads, head_dim, queries == keys, *sizes
-    extras = inputs.v.shape[3], inputs.softcap is None, inputs.sinks is None, inputs.is_banded_by_distance
-    return inputs.q.device, inputs.q.dtype, inputs.keys_rotated, *shape, *variant, *extras
+    shape = heads, key_heads, head_dim, inputs.v.shape[3], queries == keys, *sizes
+    rotation = len(encoding.frequencies), inputs.layout, inputs.keys_rotated, len(encoding.far_bands)
+    absent = (option is None for option in (encoding.slopes, inputs.softcap, inputs.sinks))
+    return inputs.q.device, inputs.q.dtype, inputs.is_plain, inputs.is_banded_by_distance, *shape, *rotation, *absent
 
 
 def _autotune(inputs: AttentionInputs) -> str:
@@ -200,6 +194,7 @@ def _triton_agrees(inputs: AttentionInputs) -> bool:
     probe = partial(dispatch.probe, inputs.q.device, inputs.q.dtype, 1)
     q, k = probe(heads, min(queries, CHECKED_KEYS), head_dim), probe(key_heads, CHECKED_KEYS, head_dim)
     encoding = inputs.placement.encoding
+    # Every band and chunk is shrunk, so that the short inputs reach it.
     if encoding.far:
         encoding = replace(encoding, far=replace(encoding.far, window=CHECKED_KEYS // 3))
     step = CHECKED_KEYS // (len(encoding.bands) + 2)
@@ -208,7 +203,7 @@ def _triton_agrees(inputs: AttentionInputs) -> bool:
         for number, band in enumerate(encoding.bands, 1)
     )
     encoding = replace(encoding, bands=tuple(bands))
-    v, chunk = probe(key_heads, CHECKED_KEYS, inputs.v.shape[3]).flip(2), inputs.chunk and 2 * CHECKED_KEYS // 3
+    v, chunk = probe(key_heads, CHECKED_KEYS, inputs.v.shape[3]).flip(2), inputs.chunk and CHECKED_KEYS // 2
     small = replace(inputs, q=q, k=k, v=v, chunk=chunk, placement=Placement(encoding, CHECKED_KEYS, q.device))
     backends = {"fused": _triton, "reference": attention_pytorch.blocked}
     return dispatch.agrees("attention", lambda kernel: backends[kernel](replace(small, kernel=kernel)))
