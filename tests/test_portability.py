@@ -163,3 +163,12 @@ def test_a_device_without_float64_is_never_given_any(monkeypatch):
         placement = Placement(parse_method("rerope:logn=true").encode(geometry, 40), 40, META)
         assert placement.query_scale.is_meta
         assert all(q.is_meta for q, _ in AttentionInputs(x, x, x, placement, 1.0).bands())
+
+
+def test_a_frozen_projection_may_be_changed_in_place(monkeypatch):
+    monkeypatch.setattr(matmul, "has_fast_matmul", lambda dtype: True)
+    x, weight = randn(1, 40, 8).cpu().requires_grad_(), randn(6, 8).cpu()
+    grads = (
+        torch.autograd.grad(f(x, weight).clamp_(-1, 1).sum(), x) for f in (matmul.linear, torch.nn.functional.linear)
+    )
+    torch.testing.assert_close(*grads)

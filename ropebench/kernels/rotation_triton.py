@@ -14,6 +14,7 @@ from ropebench.kernels.rotation import Angles
 PAIRS_PER_PROGRAM = 512
 HEADS_PER_PROGRAM = 4
 WARPS = 2
+MAX_REGISTERS = 255
 
 
 @triton.jit
@@ -136,6 +137,10 @@ def rotate(tensors: tuple[Tensor, ...], angles: Angles, interleaved: bool, inver
     scales = angles.magnitude, -angles.magnitude if inverse else angles.magnitude
     arguments = *operands, positions, position_strides, angles.frequencies, length, *scales
     constants = pairs, head_dim - 2 * pairs, interleaved, power_of_two(pairs), block_tokens, HEADS_PER_PROGRAM
+    # Left to itself, the assembler spills a few registers in the form that copies the rest of an interleaved head.
+    registers = MAX_REGISTERS if interleaved and 2 * pairs < head_dim else None
     with torch.cuda.device_of(tensors[0]):
-        rotation_kernel[grid](*arguments, *constants, num_warps=WARPS, num_stages=1, enable_fp_fusion=True)
+        rotation_kernel[grid](
+            *arguments, *constants, num_warps=WARPS, num_stages=1, maxnreg=registers, enable_fp_fusion=True
+        )
     return results
