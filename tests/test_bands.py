@@ -2,17 +2,21 @@
 
 import json
 import math
+import re
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import oracle
 import pytest
 import torch
+from helpers import ROOT
 from hypothesis import given
 from hypothesis import strategies as st
 from oracle import DEVICE, KERNELS, randn, relative_error
 
+import ropebench
 from ropebench import (
     Encoding,
     Geometry,
@@ -24,9 +28,10 @@ from ropebench import (
     attention,
     parse_method,
 )
-from ropebench.kernels import inputs
+from ropebench.kernels import dispatch, inputs
 from ropebench.kernels.attention_pytorch import sampled_logits
 from ropebench.rope import decay
+from ropebench.rope.catalog import METHODS
 from ropebench.rope.encoding import Band, PositionMap
 
 pytestmark = pytest.mark.kernels
@@ -203,3 +208,33 @@ def test_mistakes_get_a_message():
     ]:
         with pytest.raises(UsageError, match=message):
             mistake()
+
+
+@pytest.mark.parametrize("page", ["kernels.md", "methods.md"])
+def test_the_manuals_examples_run(page):
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    with patch.dict(METHODS):
+        exec(example, names := {"__name__": __name__})
+        if page == "methods.md":
+            scores = ropebench.sweep(
+                methods="local-heads,local-heads:share=1,rerope,yarn",
+                tasks="text",
+                lengths="512",
+                trained_length=256,
+                samples=2,
+            )
+            perplexity = scores.query("length == 512 and metric == 'perplexity'").set_index("method").value
+            assert "local-heads" in set(names["results"].setting)
+            assert perplexity["local-heads:share=1"] == pytest.approx(perplexity["rerope"], rel=1e-5)
+            assert len({round(perplexity[name], 3) for name in ("local-heads", "rerope", "yarn")}) == 3
+
+
+def test_each_layer_of_a_model_takes_its_own_encoding():
+    def scale(self, geometry, factor, length):
+        return Encoding.by_layer(Encoding(geometry.frequencies, 1 + layer) for layer in range(geometry.layers))
+
+    seen = []
+    with patch.dict(METHODS), dispatch.observing(lambda call: seen.append(call.placement.encoding.attention_factor)):
+        ropebench.register("deeper")(type("Deeper", (ropebench.Method,), {"scale": scale}))
+        ropebench.generate("Some words", method="deeper", new_tokens=1)
+    assert seen[-4:] == [1, 2, 3, 4]
