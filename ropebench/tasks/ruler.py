@@ -145,7 +145,7 @@ class Ruler(QuestionTask):
         (example_lines, example), (hidden_lines, question) = draw_chain(), draw_chain()
         request = "Follow the assignments in the text below.\n\n"
         solved = f"\nQuestion: {example.text}\n{example.answer_opening} {', '.join(example.expected)}.\n\n"
-        instruction = request + haystacks.NOISE.join(["", *example_lines, ""]) + solved + request
+        instruction = request + haystacks.NOISE.join(example_lines) + solved + request
         needles, depths = list(map(self.encode, hidden_lines)), haystacks.spread_depths(rng, CHAIN_NAMES)
         smallest = sum(map(len, needles))
 
