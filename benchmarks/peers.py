@@ -3,13 +3,14 @@
     python -m benchmarks.peers stock|tuned JOB.json RESULT.json
 
 stock   as research scripts do it: a reload for each method, `labels=` over all logits, one `generate` for each needle
-tuned   as an expert would: one load, no cache, the scored logits only, and all eight needles in one pass
+tuned   as an expert would: one load, no cache, the scored logits only, and all the needles in one pass
 
 Both are handed ready tokens, so neither pays for reading or tokenizing text.
 """
 
 import json
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -35,22 +36,26 @@ def last_logits(model: Any, ids: torch.Tensor, count: int) -> torch.Tensor:
     return model(ids[None], use_cache=False, logits_to_keep=count + 1).logits[0, :-1].float()
 
 
-def tuned(model: Any, text: torch.Tensor, needles: torch.Tensor | None, targets: int) -> dict[str, float]:
+def tuned(
+    model: Any, text: torch.Tensor, needles: torch.Tensor | None, targets: int, count: int = 0
+) -> dict[str, float]:
     scores = {"loss": F.cross_entropy(last_logits(model, text, targets), text[-targets:]).item()}
     if needles is not None:
-        hits = last_logits(model, needles, 8 * RUN).argmax(-1) == needles[-8 * RUN :]
-        scores["retrieval"] = hits.view(8, RUN)[:, CUE:].float().mean().item()
+        hits = last_logits(model, needles, count * RUN).argmax(-1) == needles[-count * RUN :]
+        scores["retrieval"] = hits.view(count, RUN)[:, CUE:].float().mean().item()
     return scores
 
 
-def stock(model: Any, text: torch.Tensor, needles: torch.Tensor | None, targets: int) -> dict[str, float]:
+def stock(
+    model: Any, text: torch.Tensor, needles: torch.Tensor | None, targets: int, count: int = 0
+) -> dict[str, float]:
     labels = text.clone()
     labels[:-targets] = -100
     scores = {"loss": model(text[None], labels=labels[None]).loss.item()}
     if needles is not None:
         hits = []
-        for run in needles[-8 * RUN :].view(8, RUN):
-            prompt = torch.cat([needles[: -8 * RUN], run[:CUE]])[None]
+        for run in needles[-count * RUN :].view(count, RUN):
+            prompt = torch.cat([needles[: -count * RUN], run[:CUE]])[None]
             options = {"max_new_tokens": RUN - CUE, "min_new_tokens": RUN - CUE, "do_sample": False}
             answer = model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)
             hits.append(answer[0, CUE - RUN :] == run[CUE:])
@@ -60,19 +65,21 @@ def stock(model: Any, text: torch.Tensor, needles: torch.Tensor | None, targets:
 
 @torch.inference_mode()
 def main(peer: str, job_file: str, result_file: str) -> None:
-    job, results, model = json.loads(Path(job_file).read_text()), [], None
+    job, results, model, seconds = json.loads(Path(job_file).read_text()), [], None, 0.0
     dtype, device = getattr(torch, job["dtype"]), torch.device(job["device"])
     for cell in job["cells"]:
         if peer == "stock" or model is None:
             model = load(job["location"], cell["overrides"], dtype, device)
         else:
             rescale(model, job["location"], cell["overrides"])
+        started = time.perf_counter()
         for sample in job["inputs"][str(cell["length"])]:
             text, needles = (
                 torch.tensor(sample[task], device=device) if task in sample else None for task in ("text", "needle")
             )
-            results.append({"stock": stock, "tuned": tuned}[peer](model, text, needles, job["targets"]))
-    Path(result_file).write_text(json.dumps(results))
+            results.append({"stock": stock, "tuned": tuned}[peer](model, text, needles, job["targets"], job["needles"]))
+        seconds += time.perf_counter() - started
+    Path(result_file).write_text(json.dumps({"results": results, "seconds": seconds}))
 
 
 if __name__ == "__main__":
