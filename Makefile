@@ -12,7 +12,7 @@ ROPEBENCH = $(RUN) -m ropebench
 JOBS ?= 2
 SEEDS ?= 0 1 2
 
-.PHONY: sweep test test-newest compile-check gpu-check published study searches benchmarks
+.PHONY: sweep test test-newest test-servers test-llama-server compile-check gpu-check architectures published study searches benchmarks
 
 # Set up, run the default sweep, and draw it.
 sweep: $(VENV)/.installed
@@ -31,27 +31,56 @@ test-newest:
 	rm -rf .venv-newest
 	$(MAKE) test VENV=.venv-newest CONSTRAINTS=
 
+# Exports and `verify` on real servers, which micromamba installs into .servers/. The tests start and stop them.
+SERVERS ?= $(CURDIR)/.servers
+SERVER_TESTS = PATH="$(SERVERS)/llama.cpp/bin:$(SERVERS)/ollama/bin:$$PATH" $(BIN)/pytest -q tests/test_real_servers.py
+test-servers: $(VENV)/.installed-dev $(SERVERS)/llama.cpp/bin/llama-server $(SERVERS)/ollama/bin/ollama
+	$(SERVER_TESTS)
+
+test-llama-server: $(VENV)/.installed-dev $(SERVERS)/llama.cpp/bin/llama-server
+	$(SERVER_TESTS) -k "not ollama"
+
+$(SERVERS)/llama.cpp/bin/llama-server:
+	micromamba create -q -y -p "$(SERVERS)/llama.cpp" -c conda-forge 'llama.cpp=9222=cpu*'
+
+$(SERVERS)/ollama/bin/ollama:
+	micromamba create -q -y -p "$(SERVERS)/ollama" -c conda-forge 'ollama=0.24.0=cpu*'
+
+# A tiny random model of every rotary architecture in the installed Transformers, against plain Transformers.
+architectures: $(if $(SETUP),$(VENV)/.installed-dev)
+	$(RUN) -m benchmarks.architectures --out $(PUBLISHED)/architectures.csv
+
 # Compile every variant of the kernels for both architectures. Needs no GPU.
 compile-check: $(VENV)/.installed-dev
 	COMPILE_EVERYTHING=1 $(BIN)/pytest -q -n 2 tests/test_compilation.py
 
-# The GPU's tests, timings and sweep. Installs nothing and needs no network. A failed step does not stop the rest.
+# The GPU's tests and timings, and a short run of each command. Installs nothing and needs no network. A failed step does not stop the rest.
 gpu-check:
 	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'gpu-check needs a CUDA GPU.')"
 	mkdir -p "$(OUT)"
 	failed=0; \
 	$(PYTHON) -m pytest -q -n 8 -m kernels --tb=short > "$(OUT)/tests.txt" || failed=1; tail -n 20 "$(OUT)/tests.txt"; \
 	$(PYTHON) -m ropebench sweep --device cuda --kernel fused --methods ntk,yarn --lengths 2k..32k --out "$(OUT)/sweep" || failed=1; \
+	$(PYTHON) -m ropebench sweep --device cuda --methods yarn,dca --lengths 4k --tasks ruler --samples 2 --out "$(OUT)/questions" || failed=1; \
+	$(PYTHON) -m ropebench search --device cuda --length 8k --budget 40 --samples 3 --out "$(OUT)/search" || failed=1; \
+	$(PYTHON) -m ropebench train --device cuda --preset quick --steps 100 --out "$(OUT)/trained" || failed=1; \
+	$(PYTHON) -m ropebench extend --device cuda --length 8k --steps 20 --samples 3 --out "$(OUT)/extended" || failed=1; \
 	$(PYTHON) -m ropebench kernel-bench --device cuda --out "$(OUT)/kernels" || failed=1; \
+	$(PYTHON) -m benchmarks.kernel_targets "$(OUT)/kernels" || failed=1; \
 	$(PYTHON) -m ropebench plot "$(OUT)" > /dev/null || failed=1; \
 	exit $$failed
 
 # The published runs that need no download and no GPU.
+EIGHT_NEEDLES = --device cpu --samples 6 --targets 512 --needles 8
 published: $(VENV)/.installed
 	$(BIN)/ropebench sweep --device cpu --methods ntk,yarn --lengths 2k..32k --out $(PUBLISHED)/default
-	$(BIN)/ropebench sweep --device cpu --methods none,yarn --bases 1e4,1e5,1e6 --lengths 2k..16k --out $(PUBLISHED)/bases
-	$(BIN)/ropebench sweep --device cpu --methods yarn,rerope,self-extend,jet-long --out $(PUBLISHED)/two-window
-	$(BIN)/ropebench sweep --device cpu --methods linear,ntk,yarn,self-extend --lengths 2k..8k --out $(PUBLISHED)/bundled-8k
+	$(BIN)/ropebench sweep --device cpu --samples 13 --out $(PUBLISHED)/all-spans
+	$(BIN)/ropebench sweep --device cpu --lengths 2k..16k --samples 30 --out $(PUBLISHED)/all-spans-16k
+	$(BIN)/ropebench sweep --device cpu --methods yarn,rerope,self-extend,jet-long,dca,lampe,dpe --lengths 2k..16k \
+		--samples 6 --out $(PUBLISHED)/position-maps
+	$(BIN)/ropebench sweep $(EIGHT_NEEDLES) --methods none,yarn --bases 1e4,1e5,1e6 --lengths 2k..16k --out $(PUBLISHED)/bases
+	$(BIN)/ropebench sweep $(EIGHT_NEEDLES) --methods linear,ntk,yarn,self-extend --lengths 2k..8k --out $(PUBLISHED)/bundled-8k
+	$(BIN)/ropebench recommend --device cpu --length 8k --out $(PUBLISHED)/recommend-8k
 	$(BIN)/ropebench kernel-bench --device cpu --out $(PUBLISHED)/kernels-cpu
 	$(BIN)/ropebench kernel-bench --device cpu --work alibi --lengths 32k --heads 32 --dtypes float32 --out $(PUBLISHED)/kernels-cpu-alibi
 	$(BIN)/ropebench decay --device cpu --model bundled --length 8k --out $(PUBLISHED)/attention
@@ -87,6 +116,7 @@ searches: $(SETUP)
 # Beside Transformers. Run nothing else meanwhile.
 benchmarks: $(if $(SETUP),$(VENV)/.installed-dev)
 	$(RUN) -m benchmarks.whole_sweep
+	$(RUN) -m benchmarks.whole_sweep --samples rounds --peers tuned
 	$(RUN) -m benchmarks.forward_passes
 	$(RUN) -m benchmarks.forward_passes --dtype bfloat16
 	$(RUN) -m benchmarks.training

@@ -35,7 +35,8 @@ def commands(page):
     blocks = "".join(
         re.findall(r"^```(?:sh)?\n(.*?)^```$|^```\w+\n.*?^```$", page.read_text(), re.DOTALL | re.MULTILINE)
     )
-    return re.findall(r"(?:^|-m )ropebench (.*?) *(?:#.*)?$", blocks, re.MULTILINE)
+    found = re.findall(r"(?:^|-m )ropebench (.*?) *(?:#.*)?$", blocks, re.MULTILINE)
+    return [command for command in found if not re.search(r"--url|--to gguf", command)]  # See test_real_servers.py.
 
 
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if commands(page)]
@@ -50,7 +51,7 @@ def test_the_commands_run(page, cli, monkeypatch):
     Path("questions.jsonl").write_text('{"question": "When?", "answer": "1821", "context": "In 1821."}\n')
     for command in commands(page):
         for published in re.findall(r"results/published/[\w-]+", command):
-            shutil.copytree(ROOT / published, published)
+            shutil.copytree(ROOT / published, published, dirs_exist_ok=True)
         smaller = next((words for start, words in SMALLER.items() if command.startswith(start)), "")
         status, _, errors = cli(*overridden(re.sub(DOWNLOADS, "llama", command), smaller))
         assert status == 0, f"{command}\n{errors}"

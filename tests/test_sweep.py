@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import oracle
@@ -12,6 +13,7 @@ import ropebench
 from ropebench import UsageError
 from ropebench.files import claim
 from ropebench.models.configs import BUNDLED
+from ropebench.models.loading import open_model
 from ropebench.models.local import LocalBackend
 
 
@@ -145,3 +147,23 @@ def test_fused_and_reference_sweeps_agree():
     fused, reference = (sweep(**options, kernel=kernel, out=kernel) for kernel in ("fused", "reference"))
     assert fused.value.tolist() == pytest.approx(reference.value.tolist(), rel=1e-4, abs=1e-4)
     assert json.loads(Path("fused/run.json").read_text())["kernels"] == ["attention:triton", "rotation:triton"]
+
+
+def test_each_model_keeps_its_own_dtype_where_none_is_named(monkeypatch):
+    """As on a GPU, where the default is the checkpoint's."""
+    shutil.copytree(BUNDLED, "narrow")
+
+    def own_dtype(source, options):
+        return open_model(source, replace(options, dtype="bfloat16" if source == "narrow" else "float32"))
+
+    monkeypatch.setattr("ropebench.evaluation.prepare.open_model", own_dtype)
+    table = sweep(model=["bundled", "narrow"], methods="none", tasks="text", samples=1).query("metric == 'perplexity'")
+    wide, narrow = (rows.value.tolist() for _, rows in table.groupby("model"))
+    assert wide != narrow == pytest.approx(wide, rel=0.05)
+    assert json.loads(Path("run/run.json").read_text())["models"]["narrow"]["dtype"] == "bfloat16"
+
+
+def test_a_table_that_was_searched_on_another_model_is_pointed_out(cli):
+    write_json(Path("t.json"), {"long_factor": [2] * 32, "model": "another"})
+    words = "--methods=longrope:file=t.json", "--tasks=text", "--lengths=64", "--samples=1"
+    assert "searched on another, not on bundled" in cli("sweep", *words)[2]

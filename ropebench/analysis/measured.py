@@ -94,6 +94,8 @@ def measure(backend: LocalBackend, encoding: Encoding, samples: list[Sample]) ->
 
 def picture(prepared: Prepared, settings: list[Setting], length: int, count: int) -> Picture:
     model, text = prepared.backend.model, prepared.corpus
+    if model.tables_only:
+        raise UsageError(f"The attention of {model.name} cannot be observed, since it {model.config.attention_reason}.")
     if length < MIN_LENGTH:
         raise UsageError(f"With --model, --length must be {MIN_LENGTH} or more.")
     skipped = [f"{s.label}: {status}." for s in settings if (status := s.unsupported_reason(model, length))]

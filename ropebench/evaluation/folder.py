@@ -113,9 +113,12 @@ class RunFolder:
             return describe_model(each.model, samples, each.info if isinstance(each, ServerBackend) else None)
 
         def write() -> Path:
+            info, shared = described(backend), config
+            if self.run and config.dtype != self.run.header.settings.dtype:  # A later model of the same command.
+                info, shared = evolve(info, dtype=config.dtype), evolve(config, dtype=self.run.header.settings.dtype)
             run = self.run or self._open(self.path(backend.model, samples, config), config)
-            _admit_config(run, config)
-            _admit_model(run, run.header.models, backend.model.name, described(backend))
+            _admit_config(run, shared)
+            _admit_model(run, run.header.models, backend.model.name, info)
             for label, guest in guests.items():
                 _admit_model(run, run.header.guests, label, described(guest))
             _set_aside_old_passkeys(run, metrics)
@@ -189,6 +192,8 @@ def _admit_model(run: records.Run, models: dict[str, ModelInfo], name: str, info
         raise _refusal(run, "another server, or one that was started with other options")
     if stored.hash != info.hash:
         raise _refusal(run, f"other weights under the name {name}")
+    if stored.dtype != info.dtype:
+        raise _refusal(run, f"{name} in {stored.dtype or run.header.settings.dtype}")
     if stored.geometry != info.geometry:
         raise _refusal(run, f"the trained length {stored.geometry.trained_length}")
     for other_name, other in models.items():

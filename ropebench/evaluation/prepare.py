@@ -71,6 +71,8 @@ class Prepared(Sampling):
 def prepare(source: str | Path | None, options: ModelOptions, data: DataOptions, records: Sequence[Record]) -> Prepared:
     corpus, backend = open_corpus(data.corpus, data.field, data.encoding, data.pack), open_model(source, options)
     log(backend.model.introduction(f"{backend.precision} on {backend.machine.device}"))
+    for other in {record["model"] for record in records if isinstance(record.get("model"), str)} - {backend.model.name}:
+        log(f"A longrope table here was searched on {other}, not on {backend.model.name}. It may not suit this model.")
     return Prepared(backend, corpus, [backend.model.training, *records])
 
 

@@ -86,7 +86,7 @@ def candidates(context: SearchContext, engine: str | None) -> dict[str, Candidat
     for setting in settings:
         encoding = setting.table(model, context.length)
         roles = {ANY, *engines_for(context, setting)} | ({TABLE} if encoding.is_table else set())
-        if engine is None or engine in roles:
+        if (engine is None or engine in roles) and not setting.unsupported_reason(model, context.length):
             found.setdefault(
                 encoding, Candidate(setting, encoding, frozenset(roles if engine is None else {ANY, TABLE}))
             )

@@ -144,7 +144,7 @@ def section(verdicts: list[Verdict], corpus: str) -> Section:
     ]
     if inapplicable:
         names, settings = (", ".join(dict.fromkeys(column)) for column in zip(*inapplicable, strict=True))
-        notes.append(f"With no rotary table to change, {settings} is {NOT_APPLICABLE} to: {names}.")
+        notes.append(f"{settings} is {NOT_APPLICABLE} to these models, whose positions it cannot change: {names}.")
     return Section(f"{len(models)} models on {corpus}", [pd.DataFrame(rows), *notes])
 
 

@@ -172,6 +172,8 @@ class ModelInfo:
     tokenizer: str | None = None
     """A hash of its vocabulary."""
     server: ServerInfo | None = None
+    dtype: str | None = None
+    """If it is not the run's. With no --dtype, a GPU runs each checkpoint in its own."""
 
 
 @record

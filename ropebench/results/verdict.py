@@ -10,7 +10,7 @@ from ropebench.options import format_length
 from ropebench.results.model_results import ModelResults
 from ropebench.results.records import CROP, Cell, Metric
 from ropebench.results.statistics import Estimate, Statistic, format_change, format_difference, relative_change
-from ropebench.rope.settings import NOT_APPLICABLE
+from ropebench.rope.settings import NOT_APPLICABLE, TABLES_ONLY
 
 # The best first.
 WORKS, UNDECIDED, FAILS, NOT_MEASURED = VERDICTS = "works", "undecided", "fails", "not-measured"
@@ -217,7 +217,7 @@ class Verdict:
     def reach(self, setting: str) -> str:
         """The effective length in words, such as "8k (16k undecided)"."""
         longest, cells = self.effective_length(setting), self.results.settings[setting]
-        if all(NOT_APPLICABLE in cell.failures.values() for cell in cells.values()):
+        if all({NOT_APPLICABLE, TABLES_ONLY} & set(cell.failures.values()) for cell in cells.values()):
             return NOT_APPLICABLE
         if longest == max(cells):
             return f"{format_length(max(cells))} or more"
