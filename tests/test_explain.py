@@ -95,6 +95,8 @@ def test_each_kind_of_layer_has_its_own_table(explain):
         ({"rope_scaling": YARN | {"type": "dynamic"}, "max_position_embeddings": 16384}, "off past the trained length"),
         ({"rope_theta": 5e5, "rope_parameters": {"rope_theta": 1e4}}, "is ignored"),
         ({"model_type": "own", "rope_theta": 1e6}, "does not know"),
+        ({"dual_chunk_attention_config": {"chunk_size": 1024}}, "neither Transformers, vLLM"),
+        ({"model_type": "qwen3_5", "text_config": {"head_dim": 64}, "rope_scaling": YARN}, "inside text_config"),
     ],
 )
 def test_what_looks_mistaken(explain, change, warning):
@@ -112,11 +114,56 @@ def test_what_looks_mistaken(explain, change, warning):
         (LLAMA | {"rope_theta": 1}, "above 1"),
         ({"model_type": "gpt2"}, "no RoPE"),
         ({}, "no RoPE"),
+        ({"model_type": "chatglm", "rope_ratio": 500, "seq_length": 131072}, "what rope_ratio mean"),
     ],
 )
 def test_bad_configs(explain, config, message):
     with pytest.raises(UsageError, match=message):
         explain(config)
+
+
+def test_a_ramp_of_no_width_and_layers_with_no_positions(explain):
+    scaling = LLAMA3 | {"factor": 16.0, "high_freq_factor": 1.0}
+    (layer,) = explain(
+        LLAMA | {"model_type": "llama4_text", "num_hidden_layers": 8, "rope_theta": 5e5, "rope_scaling": scaling}
+    )
+    assert layer["frequencies"][-1] == pytest.approx(1.5345e-7, rel=1e-4)
+    assert layer["layers_without_positions"] == [3, 7]
+
+
+def test_hunyuans_alpha_raises_the_base(explain):
+    scaling = {"type": "dynamic", "alpha": 1000.0, "factor": 1.0}
+    (layer,) = explain(
+        LLAMA | {"model_type": "hunyuan_v1_dense", "head_dim": 128, "rope_theta": 1e4, "rope_scaling": scaling}
+    )
+    assert (layer["base"], layer["frequencies"][-1]) == pytest.approx((1e4 * 1000 ** (128 / 126), 1.1548e-7), rel=1e-4)
+    assert layer["warnings"] == []
+
+
+def test_both_of_deepseek_v4s_bases_are_in_use(explain):
+    config = {"model_type": "deepseek_v4", "rope_theta": 1e4, "compress_rope_theta": 1.6e5, "rope_scaling": YARN}
+    layers = explain(config | {"max_position_embeddings": 16384})
+    assert [(layer["base"], layer["warnings"]) for layer in layers] == [(1.6e5, []), (1e4, [])]
+
+
+def test_the_table_is_the_rotary_modules_where_the_config_says_otherwise(explain):
+    assert explain(LLAMA | {"partial_rotary_factor": 0.5})[0]["rotary_dim"] == 128  # Llama's code does not read it.
+    assert explain({"model_type": "gptj", "rotary_dim": 64})[0]["frequencies"][1] == pytest.approx(1e4 ** (-1 / 32))
+    limit = [0.0, {"__float__": "Infinity"}]
+    assert explain({"model_type": "granitemoehybrid", "position_embedding_type": "rope", "time_step_limit": limit})
+
+
+@pytest.mark.parametrize(
+    ("change", "trained", "in_doubt"),
+    [
+        ({"model_type": "qwen3", "max_position_embeddings": 40960}, 32768, False),
+        ({"rope_scaling": {"type": "linear", "factor": 4}, "max_position_embeddings": 16384}, 4096, True),
+        ({"rope_scaling": {"type": "linear", "factor": 4}}, 4096, False),
+    ],
+)
+def test_a_configs_length_is_not_always_the_trained_one(explain, change, trained, in_doubt):
+    (layer,) = explain(LLAMA | change)
+    assert (layer["trained_length"], "--trained-length" in " ".join(layer["warnings"])) == (trained, in_doubt)
 
 
 def test_the_command(cli, tmp_path):

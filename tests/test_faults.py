@@ -1,11 +1,14 @@
 """Kills, full disks and too little memory."""
 
+import contextlib
+import dataclasses
 import errno
 import itertools
 import json
 import multiprocessing
 import os
 import signal
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -14,11 +17,15 @@ import pandas as pd
 import pytest
 import torch
 from helpers import ROOT, SMALL, SMALL_FLAGS, default_samples, load_model, random_model
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 
 import ropebench
 from ropebench import Placement, UsageError
 from ropebench.models import chunking, memory, small
 from ropebench.results.records import load_run
+from ropebench.rope.catalog import METHODS
+from ropebench.rope.settings import parse_setting
 
 KILLED = SMALL | {"methods": "ntk,yarn,linear,llama3,rerope", "samples": 3}
 
@@ -172,3 +179,42 @@ def test_a_record_that_is_json_but_not_whole_is_named(damage):
     path.write_text(json.dumps(cell))
     with pytest.raises(UsageError, match=f"{path.name} is damaged"):
         ropebench.plot("run")
+
+
+FLOAT_OPTIONS = [
+    f"{name}:{option.name}"
+    for name, kind in METHODS.items()
+    for option in dataclasses.fields(kind)
+    if "float" in str(option.type) and name != "longrope"
+]
+EXTREMES = st.sampled_from([1e308, 1e-320, 5e-324, 1e155, 1e-155]) | st.floats()
+
+
+@settings(max_examples=300)
+@given(st.sampled_from(FLOAT_OPTIONS), EXTREMES, st.sampled_from([None, 1e308, 1 + 1e-15]), st.sampled_from([1, 2**24]))
+@example("yarn:beta_fast", 1e308, None, 4)
+@example("yarn:beta_slow", 1e-320, None, 4)
+def test_any_option_value_gives_a_finite_encoding_or_one_message(bundled, option, value, base, factor):
+    with contextlib.suppress(UsageError), warnings.catch_warnings(action="error"):
+        encoding = parse_setting(f"{option}={value!r}", base, factor).encoding(bundled, 8192)
+        json.dumps(encoding.as_dict(), allow_nan=False)
+        assert len(encoding.frequencies) == 32
+
+
+@pytest.mark.parametrize(
+    ("result", "message"),
+    [
+        (lambda w: w, "must return an Encoding"),
+        (lambda w: ropebench.Encoding(w[:5]), "5 frequencies, and the model 32 pairs"),
+        (lambda w: ropebench.Encoding(np.stack([w, w])), "wrong shape"),
+        (lambda w: ropebench.Encoding(w / 0), "not finite"),
+        (lambda w: ropebench.Encoding(w, np.nan), "not finite"),
+    ],
+)
+def test_a_method_of_ones_own_that_gives_no_encoding_is_named(bundled, result, message):
+    class Broken(ropebench.Method):
+        def scale(self, geometry, factor, length):
+            return result(geometry.frequencies)
+
+    with pytest.raises(UsageError, match=message):
+        Broken().encode(bundled.geometry, 4096)

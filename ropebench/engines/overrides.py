@@ -87,6 +87,8 @@ def config_overrides(info: ModelInfo, form: RopeExport, extra: dict[str, Any]) -
     fields |= {key: max(length, rope.claimed_length) for key, length in config.length_keys.items()}
     if config.unstated_head_dim and rope.kind != "default":  # Transformers' scaling fails on a null one.
         fields["head_dim"] = config.unstated_head_dim
+    if info.published.kind == "proportional" and rope.kind == "longrope":  # Its validation reads one head size.
+        fields["allow_global_per_layer_attribute_access"] = True
     if config.original_max_position_embeddings:  # A top-level one wins over that among the parameters.
         fields["original_max_position_embeddings"] = rope.trained_length
     return json.dumps({"text_config": fields} if config.nested else fields)

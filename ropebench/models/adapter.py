@@ -32,7 +32,7 @@ from ropebench.models.caches import BranchingCache, ModelCache
 from ropebench.models.chunking import activation_checkpoint, chunked
 from ropebench.models.configs import HFConfig, one_line
 from ropebench.models.hooks import IMPLEMENTATION, Answers, HookedModel, Table, Unsupported, watching
-from ropebench.models.precision import in_float32
+from ropebench.models.precision import in_float32, stays_quantized
 from ropebench.models.probing import AttentionLayer
 from ropebench.rope.encoding import Encoding
 
@@ -216,7 +216,7 @@ def adapt(model: Any, resolved: HFConfig, tokens: Tensor, name: str) -> Adapter:
 
     The check runs in float32 whatever the model's type, since 16-bit rounding would hide a small fault.
     """
-    quantized = getattr(model, "is_quantized", False)
+    quantized = stays_quantized(model)
     if getattr(resolved.text, "attn_logit_softcapping", None):  # SDPA would drop the cap.
         model.set_attn_implementation("eager")
     own_implementation = resolved.text._attn_implementation or model.config._attn_implementation
@@ -265,6 +265,8 @@ def _with_own_attention(hooked: HookedModel, check: "_Check", reason: str) -> Ad
         raise Unsupported("keeps its best keys, and which of equal ones it keeps depends on how an input is chunked")
     adapter = OwnAttention(hooked, reason)
     if not check.cached(adapter):
+        if not check.causal(adapter):
+            raise Unsupported("lets a token attend to later ones")
         raise Unsupported(f"{reason}, and gives other logits when it reads an input in chunks through its cache")
     if not check.responds(adapter):
         raise Unsupported("has no RoPE: no layer uses its rotary embedding")
@@ -314,15 +316,15 @@ class _Check:
     def _placement(self, adapter: Adapter) -> Placement:
         return Placement(adapter.resolved.swept.encoding(CHECKED_TOKENS), CHECKED_TOKENS, self.tokens.device)
 
-    def _agrees(self, adapter: Adapter, states: Tensor, stop: int) -> bool:
+    def _agrees(self, logits: Tensor, stop: int) -> bool:
         """By the median token, since rounding alone can send one to another expert. Only a row's spread counts."""
-        logits, expected = adapter.logits(states).to(self.expected), self.expected[stop - len(states) : stop]
+        logits, expected = logits.to(self.expected), self.expected[stop - len(logits) : stop]
         ours, theirs = (x - x.mean(-1, keepdim=True) for x in (logits, expected))
         return bool(((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1)).median() <= self.tolerance)
 
     def whole(self, adapter: Adapter) -> bool:
         states = adapter(self.tokens, CHECKED_STEPS[1], self._placement(adapter), "reference", ())
-        return self._agrees(adapter, states[0], CHECKED_TOKENS)
+        return self._agrees(adapter.logits(states[0]), CHECKED_TOKENS)
 
     def cached(self, adapter: Adapter) -> bool:
         """Through a cache that then branches into two rows."""
@@ -339,7 +341,12 @@ class _Check:
         except Unsupported:
             return False
         steps = (together, CHECKED_TOKENS - len(alone)), (torch.cat(alone), CHECKED_TOKENS)
-        return all(self._agrees(adapter, states, stop) for states, stop in steps)
+        return all(self._agrees(adapter.logits(states), stop) for states, stop in steps)
+
+    def causal(self, adapter: Adapter) -> bool:
+        """Whether the model itself predicts the same for the first tokens when the rest are left out."""
+        logits = adapter.model(input_ids=self.tokens[:, : CHECKED_STEPS[0]], use_cache=False).logits[0]
+        return self._agrees(logits, CHECKED_STEPS[0])
 
     def responds(self, adapter: Adapter) -> bool:
         """Whether another table changes anything."""

@@ -32,7 +32,7 @@ FULL, SLIDING = "full_attention", "sliding_attention"
 FAR_SIGHTED = (FULL, "hybrid", "compress")
 RECURRENT = ("linear_attention", "conv", "mamba", "recurrent")
 # Models whose code gives RoPE to the sliding layers alone.
-LOCAL_ROPE = ("afmoe", "cohere2", "cohere2_moe", "exaone4", "exaone_moe")
+LOCAL_ROPE = ("afmoe", "cohere2", "cohere2_moe", "exaone4", "exaone_moe", "flint", "kolibri1", "lara_mini")
 BLOCKS = ("rope_scaling", "rope_parameters")
 # Old spellings of a rope_type.
 SYNONYMS = {"su": "longrope", "mrope": "default"}
@@ -166,6 +166,8 @@ def resolve(raw: dict[str, Any], source: str | Path) -> HFConfig:
         raise UsageError(f"The config of {source} is not valid: {one_line(error)}") from error
     if composite:
         raise UsageError(f"{source} is made of several transformers, so it has no one RoPE to measure.")
+    if text.model_type == "roformer":
+        raise UsageError(f"{source} has its RoPE among its weights, with no rotary module that a method could set.")
     if not layers:
         raise no_rope(source)
     return HFConfig(config, written, known, sorted(layers, key=lambda layer: layer.layer_type or ""), misplaced)
@@ -220,7 +222,7 @@ def _layers(text: Any, known: bool) -> list[RopeConfig]:
 
 
 def _layer(text: Any, parameters: dict[str, Any], layer_type: str | None, known: bool) -> RopeConfig:
-    kind, claimed = SYNONYMS.get(parameters["rope_type"], parameters["rope_type"]), text.max_position_embeddings
+    kind, claimed = SYNONYMS.get(parameters["rope_type"], parameters["rope_type"]), _claimed_length(text)
     parameters = parameters | {"rope_type": kind}
     sized = text.per_layer_config[layer_type] if layer_type and getattr(text, "is_heterogeneous", False) else text
     size = getattr(sized, "head_dim", None) or sized.hidden_size // sized.num_attention_heads
@@ -248,8 +250,13 @@ def _states_original(text: Any, parameters: dict[str, Any]) -> int | None:
     return parameters.get("original_max_position_embeddings") or getattr(text, "original_max_position_embeddings", None)
 
 
+def _claimed_length(text: Any) -> int:
+    """RecurrentGemma states no limit, and its attention never spans more than a window."""
+    return text.attention_window_size if text.model_type == "recurrent_gemma" else text.max_position_embeddings
+
+
 def _known_length(text: Any) -> int | None:
-    return TRAINED_LENGTHS.get((text.model_type, text.max_position_embeddings))
+    return TRAINED_LENGTHS.get((text.model_type, _claimed_length(text)))
 
 
 def _own_table(text: Any, layer_type: str | None, length: int) -> Encoding | None:

@@ -43,6 +43,8 @@ def read_config(path: Path) -> dict[str, Any]:
     if "split.count" in reader.fields and reader.fields["split.count"].contents() > 1:
         raise UsageError(f"{path} is one part of a split GGUF. Join the parts with llama-gguf-split --merge.")
     config.pop("rope_scaling", None)
+    if config["model_type"] == "llama" and any(tensor.name.endswith("attn_output.bias") for tensor in reader.tensors):
+        config["attention_bias"] = True
     if scaling := _scaling(reader, path, config):
         config["rope_scaling"] = config.pop("rope_parameters", {}) | scaling
     return config

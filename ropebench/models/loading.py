@@ -82,13 +82,14 @@ def _is_native(found: sources.Source) -> bool:
 
 def _describe_native(found: sources.Source) -> Model:
     rope, config = checkpoint.read_rope(found.folder), found.config
+    kept = {key: config[key] for key in pretrained.KEPT_FIELDS}
     return Model(
         name=found.name,
         source=found.location,
         geometry=rope.geometry,
         published=rope,
         tokenizer=checkpoint.load_tokenizer(found.folder),
-        config=ModelConfig(**{key: config[key] for key in pretrained.KEPT_FIELDS}, nested=False, layout="half"),
+        config=ModelConfig(**kept, max_position_embeddings=rope.claimed_length, nested=False, layout="half"),
         fingerprint=digest(config),
     )
 

@@ -16,7 +16,7 @@ from ropebench.options import format_length
 LIVE_ACTIVATIONS = 5
 # Weights that take more of one GPU than this are spread over all, since a long input needs the rest.
 MAX_WEIGHT_SHARE = 0.8
-# A model is moved to float32 unasked only if its weights then take no more of the device than this.
+# A model is held in float32 unasked only if its weights then take no more of the device than this.
 MAX_WIDENED_SHARE = 0.25
 
 
@@ -37,8 +37,8 @@ def weight_bytes(files: Iterable[Path], dtype: torch.dtype | None) -> int:
     for path in files:
         with safe_open(path, "pt") as file:
             names = file.keys()
-            # Masks and other buffers that old checkpoints carry are not loaded.
-            shapes = (file.get_slice(name).get_shape() for name in names if name.endswith("weight"))
+            # Masks that old checkpoints carry are not loaded.
+            shapes = (file.get_slice(name).get_shape() for name in names if not name.endswith(("bias", "mask")))
             total += sum(map(math.prod, shapes)) * dtype.itemsize if dtype else path.stat().st_size
     return total
 
@@ -55,8 +55,8 @@ def spread(source: str, weights: int, device: torch.device) -> dict[int, int] | 
     return rooms if len(rooms) > 1 and weights > MAX_WEIGHT_SHARE * capacity(device) else None
 
 
-def fits_in_float32(network: torch.nn.Module, device: torch.device) -> bool:
-    return sum(weight.numel() for weight in network.parameters()) * 4 <= MAX_WIDENED_SHARE * capacity(device)
+def fits_in_float32(weights: int, device: torch.device) -> bool:
+    return weights <= MAX_WIDENED_SHARE * capacity(device)
 
 
 def check_length(backend: LocalBackend, length: int, gradients: bool = False) -> None:

@@ -44,6 +44,13 @@ def sample_tokens(model: Model, count: int, device: torch.device) -> Tensor:
     return torch.tensor([(([] if model.bos is None else [model.bos]) + model.encode(TEXT))[:count]], device=device)
 
 
+def stays_quantized(network: nn.Module) -> bool:
+    """Whether some weights are in a packed or 8-bit type, and so cannot be widened."""
+    unpacked = (type(x) is nn.Parameter and x.is_floating_point() and x.itemsize > 1 for x in network.parameters())
+    dequantized = getattr(getattr(network.config, "quantization_config", None), "dequantize", False)
+    return bool(getattr(network, "is_quantized", False)) and not (dequantized and all(unpacked))
+
+
 @contextmanager
 def in_float32(network: nn.Module) -> Iterator[None]:
     """Within the block, each layer's weights are widened while it runs, so no float32 copy of the model is held."""

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, cast
 
 import torch
 from tokenizers import Tokenizer
@@ -29,7 +29,6 @@ KEPT_FIELDS = (
     "vocab_size",
     "num_hidden_layers",
     "num_attention_heads",
-    "max_position_embeddings",
     "rope_parameters",
 )
 LENGTH_KEYS = ("max_sequence_length", "seq_length", "max_seq_len", "n_positions", "model_max_length")
@@ -63,6 +62,7 @@ def describe(found: Source, trained_length: int | None) -> Model:
     quantized = found.config.get("quantization_config") or resolved.written.get("quantization_config")
     config = ModelConfig(
         **{key: value for key in KEPT_FIELDS if (value := getattr(text, key, None)) is not None},
+        max_position_embeddings=resolved.swept.claimed_length,
         nested=text is not resolved.config,
         layout="half",
         original_max_position_embeddings=getattr(text, "original_max_position_embeddings", None),
@@ -126,28 +126,50 @@ def _stop_tokens(found: Source, resolved: configs.HFConfig, tokenizer: Any) -> t
 
 def load(found: Source, model: Model, device: torch.device, dtype: torch.dtype | None) -> LocalBackend:
     """With no `dtype`, in that of the checkpoint, or in float32 if that one changes the model's predictions."""
+    resolved, exact = configs.resolve(found.config, found.name), None
+    model = replace(model, fingerprint=fingerprint(found.deciding_files()))
+    with _loading(found.name):
+        small = memory.fits_in_float32(_weight_bytes(found, torch.float32), device)
+    packed = model.config.quantization and not found.gguf
+    if small and dtype in (torch.float16, torch.bfloat16) and dtype != resolved.config.dtype and not packed:
+        # The weights themselves will be rounded, and only those that are stored can show what that costs.
+        exact = precision.predictions(_open(found, resolved, model, device, torch.float32))
+    backend = _open(found, configs.resolve(found.config, found.name), model, device, dtype)
+    network = cast(Any, backend.network).model
+    if backend.dtype.itemsize > 2 or precision.stays_quantized(network):
+        return backend
+    if exact is None:
+        with precision.in_float32(network):
+            exact = precision.predictions(backend)
+    rounding = precision.Rounding.measure(backend, exact)
+    if dtype is None and small and rounding.divergence > precision.NOTICEABLE:
+        log(f"{rounding.describe(backend)} It will run in float32.")
+        network.float()
+        return replace(backend, dtype=torch.float32)
+    rounding.check(backend)
+    return backend
+
+
+def _open(
+    found: Source, resolved: configs.HFConfig, model: Model, device: torch.device, dtype: torch.dtype | None
+) -> LocalBackend:
     from ropebench.models.adapter import CHECKED_TOKENS, OwnAttention, adapt
 
-    resolved = configs.resolve(found.config, found.name)
     network = _load_weights(found, resolved, model, device, dtype)
     with configs.quiet(require("transformers", PURPOSE)):
         adapter = adapt(network, resolved, precision.sample_tokens(model, CHECKED_TOKENS, device), found.name)
     config = evolve(model.config, layout=adapter.layout)
     if isinstance(adapter, OwnAttention):
         config = evolve(config, attention="transformers", attention_reason=adapter.reason)
-    model = replace(model, config=config, fingerprint=fingerprint(found.deciding_files()))
-    backend = LocalBackend(model, adapter, device, network.dtype, takes_padding=adapter.takes_padding)
-    if network.dtype.itemsize > 2 or getattr(network, "is_quantized", False):
-        return backend
-    with precision.in_float32(network):
-        exact = precision.predictions(backend)
-    rounding = precision.Rounding.measure(backend, exact)
-    if dtype is None and rounding.divergence > precision.NOTICEABLE and memory.fits_in_float32(network, device):
-        log(f"{rounding.describe(backend)} It will run in float32.")
-        network.float()
-        return replace(backend, dtype=torch.float32)
-    rounding.check(backend)
-    return backend
+    return LocalBackend(
+        replace(model, config=config), adapter, device, network.dtype, takes_padding=adapter.takes_padding
+    )
+
+
+def _weight_bytes(found: Source, dtype: torch.dtype | None) -> int:
+    if found.gguf:
+        return gguf_files.parameter_count(found.gguf) * (dtype or torch.float32).itemsize
+    return memory.weight_bytes(found.weights(), dtype)
 
 
 def _load_weights(
@@ -160,11 +182,10 @@ def _load_weights(
         _check_quantization(found.name, model.config.quantization)
     with _loading(found.name), _without_adapter(found) as folder:
         if found.gguf:
-            size = gguf_files.parameter_count(found.gguf) * (dtype or torch.float32).itemsize
             options = {"gguf_file": found.gguf.name, "quantization_config": _dequantizing(transformers)}
         else:
-            size, options = memory.weight_bytes(found.weights(), dtype), {"use_safetensors": True}
-        if rooms := memory.spread(found.name, size, device):
+            options = {"use_safetensors": True}
+        if rooms := memory.spread(found.name, _weight_bytes(found, dtype), device):
             require("accelerate", "Spreading a model over several GPUs")
             options |= {"device_map": "balanced", "max_memory": rooms}
         elif model.config.quantization and not found.gguf:  # Quantized weights cannot be moved afterwards.
@@ -279,5 +300,5 @@ def _apply_adapter(network: Any, folder: Path, name: str) -> Any:
         if unfit := [*report.unexpected_keys, *report.missing_keys]:
             raise UsageError(f"The adapter {name} does not fit its base model, as at {min(unfit)}.")
         # Added to 16-bit or quantized weights, a small update would be rounded away.
-        exact = network.dtype == torch.float32 and not getattr(network, "is_quantized", False)
+        exact = network.dtype == torch.float32 and not precision.stays_quantized(network)
         return wrapped.merge_and_unload() if exact else wrapped.get_base_model()

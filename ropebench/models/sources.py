@@ -144,7 +144,12 @@ def _download(source: str) -> tuple[Path, str | None, str]:
             return path, revision or None, path.parents[file.count("/")].name
         patterns = {"allow_patterns": SMALL_FILES, "ignore_patterns": NESTED_FILES}
         with _no_bars():
-            folder = Path(hub.snapshot_download(name, revision=revision or None, **patterns))
+            try:
+                folder = Path(hub.snapshot_download(name, revision=revision or None, **patterns))
+            except OSError as error:  # Offline, a cache that Transformers filled may lack files that nothing needs.
+                if not hasattr(error, "snapshot_path"):
+                    raise
+                folder = Path(error.snapshot_path)
     return folder, revision or None, folder.name
 
 

@@ -53,7 +53,9 @@ class Method(ABC):
         except ArithmeticError as error:
             raise UsageError(f"{failed}: its numbers overflow. Use less extreme options.") from error
         except (TypeError, ValueError) as error:
-            raise UsageError(f"{failed} ({error}). It must give {pairs} finite frequencies, one a pair.") from error
+            raise UsageError(
+                f"{failed} ({error}). Check its options; it must give {pairs} finite frequencies."
+            ) from error
         if not isinstance(encoding, Encoding):
             raise UsageError(f"{type(self).__name__}.scale must return an Encoding, not {type(encoding).__name__}.")
         if len(encoding.frequencies) not in (0, pairs):
