@@ -47,6 +47,7 @@ DEPTH_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "depth")
 # What a type's defaults leave off or get wrong, by the type of its language model.
 HYBRID = ["linear_attention", "full_attention"] * 2
 ALTERNATING = ["sliding_attention", "full_attention"] * 2
+SLIDING_LATENT = ("num_attention_heads", "q_lora_rank", "kv_lora_rank", "head_dim", "qk_nope_head_dim", "v_head_dim")
 EXPERTS = {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2}
 DEEPSEEK_YARN = {"rope_type": "yarn", "factor": 4.0, "mscale": 1.0, "mscale_all_dim": 1.0, "rope_theta": 1e4}
 DEEPSEEK_YARN |= {"original_max_position_embeddings": TRAINED_LENGTH}
@@ -60,15 +61,29 @@ EXTRA: dict[str, dict[str, Any]] = {
     "deepseek_v2": EXPERTS,
     "deepseek_v3": {"rope_parameters": DEEPSEEK_YARN, "max_position_embeddings": 4 * TRAINED_LENGTH},
     "diffusion_gemma_text": {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32},
-    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "num_hidden_layers": 4, "n_output_layers": 1},
+    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "layer_types": ALTERNATING, "n_output_layers": 1},
     "dots1": EXPERTS,
+    "dots3_note_text": {f"swa_{key}": SIZE_OF[key] for key in SLIDING_LATENT}
+    | {"swa_num_key_value_heads": 4, "head_dim": 64},
     "falcon_h1": {"mamba_d_head": 32, "mamba_n_heads": 8},
     "gemma2": {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 24},
     "gemma3n_text": {"layer_types": ALTERNATING, "num_kv_shared_layers": 2},
-    "gemma4_text": {"layer_types": ALTERNATING, "num_kv_shared_layers": 2, "global_head_dim": 64},
+    "gemma4_text": {
+        "layer_types": ALTERNATING,
+        "num_kv_shared_layers": 2,
+        "global_head_dim": 64,
+        "use_bidirectional_attention": "vision",
+    },
     "granitemoehybrid": {"layer_types": HYBRID, "position_embedding_type": "rope", "mamba_d_head": 32},
     "hunyuan_v1_dense": {"rope_parameters": {"rope_type": "dynamic", "alpha": 10.0, "factor": 1.0, "rope_theta": 1e4}},
-    "kolibri1_1": {"index_layers": None, "kv_source_layers": None},
+    "kolibri1_1": {
+        "index_layers": None,
+        "kv_source_layers": None,
+        "index_num_heads": 2,
+        "index_num_local_tokens": 16,
+        "index_pool_size": 64,
+        "index_compression": 4,
+    },
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2, "full_attn_idxs": None},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "longcat_flash": {"head_dim": 16},

@@ -22,7 +22,7 @@ MODEL_KEYS = (
 )
 # Architectures that take only some kinds of scaling.
 ROPE_TYPES = dict.fromkeys(("phi3", "phi4_multimodal"), ("default", "longrope")) | dict.fromkeys(
-    ("cosmos3_edge_text", "ernie4_5_vl_moe_text"), ("default",)
+    ("cosmos3_edge_text", "ernie4_5_vl_moe_text", "recurrent_gemma"), ("default",)
 )
 
 

@@ -50,18 +50,24 @@ def adapt(model: Any, resolved: HFConfig, tokens: Tensor, name: str) -> Adapter:
             check = _Check(tokens, expected, QUANTIZED_TOLERANCE if quantized else TOLERANCE)
             with _failing("has a rotary module of a kind that cannot be set"):
                 hooked = HookedModel(model, resolved, calls)
-            try:
-                return _with_our_attention(hooked, check, mlps)
-            except Unsupported as reason:
-                model.set_attn_implementation(own_implementation)
-                return _with_own_attention(hooked, check, str(reason))
+            reasons = []
+            for body in hooked.bodies:  # Gemma 4's wrapper makes masks that cannot be read past the input.
+                hooked.body = body
+                try:
+                    return _with_our_attention(hooked, check, mlps)
+                except Unsupported as reason:
+                    reasons.append(str(reason))
+            hooked.body = hooked.bodies[0]
+            model.set_attn_implementation(own_implementation)
+            return _with_own_attention(hooked, check, reasons[0])
     except Unsupported as reason:
         raise UsageError(f"{name} ({resolved.text.model_type}) cannot be measured. It {reason}.") from None
 
 
 def _with_our_attention(hooked: HookedModel, check: "_Check", mlps: list[nn.Module]) -> Adapter:
     kinds = getattr(hooked.resolved.text, "layer_types", None) or ()
-    if any(word in kind for kind in kinds for word in SPARSE_KINDS):
+    indexed = any("Indexer" in type(module).__name__ for module in hooked.body.modules())
+    if indexed or any(word in kind for kind in kinds for word in SPARSE_KINDS):
         raise Unsupported(probing.SELECTS_KEYS)
     with _failing("does not leave its attention to Transformers' attention interface"):
         calls = probing.probe(hooked, check.tokens)

@@ -82,13 +82,16 @@ class HookedModel:
     def __init__(self, model: Any, resolved: HFConfig, calls: list[tuple[nn.Module, Any, Any, type]]) -> None:
         self.model, self.resolved = model, resolved
         self.tables: dict[tuple[nn.Module, str | None], Table] = {}
+        self.bodies: list[Any] = []
+        """What gives the head its states; then, if that is an image-text model, its language model alone."""
         for module, args, options, output_type in calls:
             if not rotary_modules.is_rotary(type(module)):
-                self.body, self._output_type = module, output_type  # The outermost returns last.
+                self.bodies, self._output_type = [module, *self.bodies[:1]], output_type  # The outermost returns last.
             elif (key := (module, _arguments(*args, **options)[2])) not in self.tables:
                 self.tables[key] = _table(resolved, *key)
         if not any(table.rope is resolved.swept for table in self.tables.values()):
             raise Unsupported("has no RoPE: no layer uses a rotary embedding")
+        self.body = self.bodies[0]
         for module in {module for module, _ in self.tables}:
             module.forward = partial(self._rotary, module, module.forward)
         self._cache_keyword = (
