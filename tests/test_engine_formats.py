@@ -96,6 +96,12 @@ def test_what_would_reach_the_sliding_layers_is_refused():
     assert "llama.cpp" not in lines("gemma3_text", "yarn:attention_factor=1.5", **LAYERED)
 
 
+def test_every_key_that_limits_the_length_is_raised():
+    for engine in ("vllm", "sglang"):
+        fields = overrides(lines("llama", "ntk", length_keys={"max_seq_len": 1024, "seq_length": 10**6})[engine])
+        assert (fields["max_seq_len"], fields["seq_length"]) == (4352, 10**6)
+
+
 def test_there_is_room_for_a_prompt_of_the_measured_length_where_the_table_allows():
     assert [lines("llama", "linear")[engine].split()[-1] for engine in ("vllm", "sglang")] == ["4352", "4352"]
     assert lines("llama", "yarn")["vllm"].endswith("--max-model-len 4096")  # Its table ends there.

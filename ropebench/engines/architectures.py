@@ -1,7 +1,8 @@
 """Which model types each engine is known to run with other RoPE parameters, by Transformers' `model_type`.
 
-Read in the source of vLLM 0.36.0, SGLang 1.0.1 and llama.cpp of May 2026 (build 9222). A type that is missing here
-has not been checked, and gets no export: an engine that ignores a setting does so without a word.
+Read in the source of vLLM 0.36.0, SGLang 1.0.1 and llama.cpp of May 2026 (build 9222), whose types
+benchmarks/check_llama_cpp.py also runs. A type that is missing here has not been checked, and gets no export: an engine
+that ignores a setting does so without a word.
 """
 
 from dataclasses import dataclass

@@ -54,7 +54,8 @@ def choose_setting(path: str | Path, length: str | int, method: str | None, mode
             if cells[0].setting == CROP
             else f"{SERVED} is whatever a server ran, so the run holds no setting for it."
         )
-    cells = [cell for cell in cells if cell.setting not in (CROP, SERVED)]
+    if not (cells := [cell for cell in cells if cell.setting not in (CROP, SERVED)]):
+        raise UsageError("The run measured only a server, whose setting is unknown. Sweep the model with --methods.")
     if is_table:
         cells = _running_table(path, results, cells, size)
     if (best := verdict.best(cells)) is None:
@@ -70,7 +71,8 @@ def _running_table(file: Path, results: ModelResults, cells: list[Cell], length:
     """The cells that measured what the file holds now, whatever it held or was called then."""
     table, info = LongRope(file), results.info
     factor = table.resolve_factor(info.geometry, length, None)
-    long, short = (table.encode(info.geometry, size, factor) for size in (length, info.reference_length))
+    tables = (table.encode(info.geometry, size, factor) for size in (length, info.reference_length))
+    long, short = map(info.published.with_still_pairs, tables)
     if found := [cell for cell in cells if same_table(cell.encoding, long) and same_table(cell.short_encoding, short)]:
         return found
     raise UsageError(

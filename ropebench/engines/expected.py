@@ -143,7 +143,7 @@ class Expected:
         from ropebench.models.loading import ModelOptions, open_model  # Only here is torch needed.
 
         try:
-            backend = open_model(self.info.source, ModelOptions(dtype=self.dtype))
+            backend = open_model(self.info.source, ModelOptions(dtype=self.info.dtype or self.dtype))
         except UsageError as error:
             advice = "Run verify once where the weights are, and the run folder will keep what it needs."
             raise UsageError(f"{error} {advice}") from error

@@ -13,7 +13,7 @@ from ropebench.files import digest, evolve
 from ropebench.models.backend import NOT_FINITE, Probe, Questions, Request
 from ropebench.models.connection import TIMED_OUT, UNREACHABLE, ServerError
 from ropebench.models.model import Model
-from ropebench.models.server_apis import TOO_LONG, TRUNCATED, Prompt, Server
+from ropebench.models.server_apis import TOO_LONG, TRUNCATED, LlamaServer, Prompt, Server
 from ropebench.results.excerpt import TOKENIZER_TEST
 from ropebench.results.records import SERVED, Machine, Response, ServerInfo
 from ropebench.rope.encoding import Encoding
@@ -113,6 +113,8 @@ def _probe(server: Server, model: Model, length: int) -> tuple[list[float], str]
     lines = (f"Lamp {number * 7919 % 10007} burned {number * 31 % 97} hours.\n" for number in range(length // 4))
     ids = [*([] if model.bos is None else [model.bos]), *model.encode("".join(lines))][: length - PROBE_TOKENS]
     ids += ids[1 : PROBE_TOKENS + 1]
+    if isinstance(server, LlamaServer):  # So that nothing that it has cached plays a part.
+        server.prefill(_prompt(model, ids[:-PROBE_TOKENS]))
     if server.takes_ids:
         return [score.loss for score in server.score(ids, range(len(ids) - PROBE_TOKENS, len(ids)))], ""
     if losses := sorted(server.complete(_prompt(model, ids), 1).next_losses.values()):

@@ -217,8 +217,8 @@ class LlamaServer(Server):
             raise ServerError(SERVER_ERROR, "The server ignores logit_bias, which is needed to score a prompt.")
         return TokenScore(-forced["logprob"], top[0]["id"] == token)
 
-    def _force(self, prefix: list[int], token: int, alternatives: int) -> Any:
-        reply = self._completion(prefix, 1, n_probs=alternatives, logit_bias=[[token, 1000]])
+    def _force(self, prefix: list[int], token: int, alternatives: int, **options: Any) -> Any:
+        reply = self._completion(prefix, 1, n_probs=alternatives, logit_bias=[[token, 1000]], **options)
         self._check_read(reply["tokens_evaluated"], len(prefix))
         return reply["completion_probabilities"][0]
 
@@ -228,7 +228,9 @@ class LlamaServer(Server):
         return "\ufffd" not in self._pieces[token]
 
     def prefill(self, prompt: Prompt) -> None:
-        self.score([*prompt.ids, self._letter], [len(prompt.ids)])
+        """Anew, since the rounding of quantized weights depends on how the cached part was split into batches."""
+        with self.checking():
+            self._force(prompt.ids, self._letter, 1, cache_prompt=False)
 
     def _complete(self, prompt: Prompt, new_tokens: int) -> Completion:
         reply = self._completion(prompt.ids, new_tokens)
@@ -236,7 +238,7 @@ class LlamaServer(Server):
 
     def _completion(self, ids: list[int], new_tokens: int, **options: Any) -> Any:
         # With this one sampler, no penalty that the server was started with applies.
-        options |= {"samplers": ["temperature"], "temperature": 0, "cache_prompt": True}
+        options = {"samplers": ["temperature"], "temperature": 0, "cache_prompt": True} | options
         fields = ["content", "tokens_evaluated", "completion_probabilities"]
         return self.connection.post("/completion", prompt=ids, n_predict=new_tokens, response_fields=fields, **options)
 
