@@ -1,92 +1,97 @@
-"""Try the exported llama.cpp flags on a real llama.cpp, with the bundled model.
+"""Run the exports of every listed architecture on a real llama-server, and verify each.
 
-    pip install gguf; python -m benchmarks.check_llama_cpp FOLDER_OF_LLAMA_CPP_PROGRAMS
+    PYTHONPATH=tests:LLAMA_CPP:LLAMA_CPP/gguf-py python -m benchmarks.check_llama_cpp [MODEL_TYPE ...]
 
-For each method it compares llama-perplexity with our perplexity on the same tokens, and starts the exported
-server command on the loopback address to see that the context is not capped.
+A tiny random model of each type is converted by the converter in that checkout. llama-server must be on PATH.
 """
 
 import json
-import re
+import logging
 import shlex
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 import gguf
-import numpy as np
-from safetensors.numpy import load_file
+from conversion import get_model_class
+from helpers import random_model
+from servers import add_bundled_vocabulary, llama_server
 
 import ropebench
-from ropebench.data.held_out import unseen
-from ropebench.data.sources import open_corpus
-from ropebench.models.configs import BUNDLED
-from ropebench.models.loading import ModelOptions, open_model
-from ropebench.rope.settings import parse_setting
+from ropebench.engines.architectures import GGUF
+from ropebench.terminal import silenced
 
-LENGTH = 8192
-METHODS = ["none", "linear", "ntk", "yarn", "yarn:beta_fast=8:beta_slow=2"]
+LENGTH = 256
+# Each tests another part: the flags, a new base, another attention factor, and a table.
+EXPORTS = [("llama.cpp", "yarn"), ("llama.cpp", "ntk"), ("gguf", "yarn:attention_factor=1.5"), ("gguf", "mrrope")]
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
+FIELDS = {
+    "cohere2": {"num_hidden_layers": 4, "sliding_window": 40, "rotary_pct": 1},
+    "ernie4_5": {"head_dim": 16},
+    "ernie4_5_moe": EXPERTS
+    | {"moe_num_experts": 4, "moe_k": 2, "head_dim": 16, "moe_num_shared_experts": 1, "moe_intermediate_size": 48},
+    "falcon": {"new_decoder_architecture": True, "num_kv_heads": 2},
+    "gemma": {"head_dim": 16},
+    "gemma2": {"head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window": 40},
+    "gemma3_text": {"num_hidden_layers": 6, "query_pre_attn_scalar": 32, "layer_types": None},
+    "glm": {"head_dim": 16},
+    "glm4": {"head_dim": 16},
+    "glm4_moe": EXPERTS | {"n_routed_experts": 4, "num_nextn_predict_layers": 0, "head_dim": 16},
+    "gpt_neox": {"num_key_value_heads": 4},
+    "hunyuan_v1_dense": {"head_dim": 16},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "llama4_text": {"num_hidden_layers": 4, "head_dim": 16, "intermediate_size_mlp": 96},
+    "ministral3": {"head_dim": 16, "max_position_embeddings": 1024}
+    | {
+        "rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 16, "llama_4_scaling_beta": 0.1}
+        | {"original_max_position_embeddings": 64, "mscale": 1.0, "mscale_all_dim": 1.0}
+    },
+    "mistral": {"sliding_window": None},
+    "olmo3": {"num_hidden_layers": 4, "sliding_window": 40},
+    "olmoe": EXPERTS | {"num_experts": 4, "num_key_value_heads": 4},
+    "phi": {"num_key_value_heads": 4, "intermediate_size": 256},
+    "qwen2": {"use_sliding_window": False},
+    "qwen2_moe": EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 32},
+    "qwen3_moe": EXPERTS | {"num_experts": 4, "norm_topk_prob": True},
+    "seed_oss": {"head_dim": 16},
+    "smollm3": {"num_hidden_layers": 4, "no_rope_layers": [1, 1, 1, 0]},
+}
 
 
-def write_gguf(path: Path) -> None:
-    config, tokenizer = (json.loads((BUNDLED / name).read_text()) for name in ("config.json", "tokenizer.json"))
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_head_count(config["num_attention_heads"])
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_rope_freq_base(config["rope_parameters"]["rope_theta"])
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("gpt-2")
-    writer.add_token_list(sorted(tokenizer["model"]["vocab"], key=tokenizer["model"]["vocab"].get))
-    writer.add_token_merges([" ".join(pair) for pair in tokenizer["model"]["merges"]])
-    writer.add_add_bos_token(False)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    for name, tensor in load_file(BUNDLED / "model.safetensors").items():
-        if "q_proj" in name or "k_proj" in name:  # llama.cpp rotates adjacent dimensions.
-            halves = tensor.reshape(config["num_attention_heads"], 2, config["head_dim"] // 2, -1)
-            tensor = halves.swapaxes(1, 2).reshape(tensor.shape)
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight", ".bias")), tensor)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+def convert(folder: Path, out: Path) -> None:
+    """The converter knows only published tokenizers, so it is handed the bundled one."""
+    kind = get_model_class(json.loads((folder / "config.json").read_text())["architectures"][0])
+    converter = kind(folder, gguf.LlamaFileType.ALL_F32, out)
+    converter = getattr(converter, "impl", converter)
+    splitting = "qwen2" if converter.hparams["model_type"] == "qwen2" else "gpt-2"  # Transformers insists on Qwen's.
+    converter.set_vocab = lambda: add_bundled_vocabulary(converter.gguf_writer, splitting=splitting)
+    if share := converter.rope_parameters.get("partial_rotary_factor"):  # It looks for this under older names.
+        converter.hparams |= {"partial_rotary_factor": share, "rotary_pct": share}
+    converter.write()
 
 
-def server_context(command: list[str], folder: Path) -> int:
-    """The context of the server's first slot, from its log."""
-    local = ["--host", "127.0.0.1", "--port", "0", "--no-warmup"]
-    with subprocess.Popen([*command, *local], cwd=folder, stderr=subprocess.PIPE, text=True) as server:
+def check(model_type: str, root: Path) -> None:
+    folder = random_model(root / "model", model_type, **{"initializer_range": 0.1} | FIELDS.get(model_type, {}))
+    convert(folder, source := root / "model.gguf")
+    methods, run = [method for _, method in EXPORTS], root / "run"
+    ropebench.sweep(model=folder, methods=methods, lengths=LENGTH, samples=1, tasks="text", device="cpu", out=run)
+    for number, (to, method) in enumerate(EXPORTS):
+        out = root / f"{number}.gguf" if to == "gguf" else None
         try:
-            found = (re.search(r"new slot, n_ctx = (\d+)", line) for line in server.stderr)
-            return int(next(filter(None, found))[1])
-        finally:
-            server.kill()
-
-
-def main(programs: Path, folder: Path) -> None:
-    backend = open_model(None, ModelOptions(device="cpu"))
-    model = backend.model
-    text = next(unseen(open_corpus(None), [])).opening(12 * LENGTH)
-    tokens = np.array(model.encode(text)[:LENGTH])
-    (folder / "text.txt").write_text(text)
-    write_gguf(folder / "MODEL.gguf")
-    ropebench.sweep(methods=METHODS, lengths=LENGTH, samples=1, tasks="text", device="cpu", out=folder / "run")
-    for method in METHODS:
-        server, *flags = shlex.split(ropebench.export(folder / "run", LENGTH, "llama.cpp", method=method).text)
-        command = [programs / "llama-perplexity", *flags, "-f", "text.txt", "--chunks", "1", "--no-escape"]
-        log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
-        theirs = float(re.search(r"PPL = ([\d.]+)", log)[1])
-        encoding = parse_setting(method, None, "auto").encoding(model, LENGTH)
-        # llama-perplexity scores the second half of a chunk.
-        ours = backend.score(tokens, np.arange(LENGTH // 2 + 1, LENGTH), encoding)[0].mean().exp().item()
-        context = server_context([str(programs / server), *flags], folder)
-        print(f"{method}: ours {ours:.4f}, llama.cpp {theirs:.4f} ({theirs / ours - 1:+.3%}); server context {context}")
+            line = ropebench.export(run, LENGTH, to, method=method, source=source, out=out).text
+        except ropebench.UsageError:
+            print(f"{model_type}, {method} to {to}: not offered")
+            continue
+        with llama_server(shlex.split(line)) as url:
+            result = ropebench.verify(run, LENGTH, url, method=method)
+        print(f"{model_type}, {method} to {to}: {result.sentence} {' '.join(result.notes[:1])}", flush=True)
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        main(Path(sys.argv[1]).resolve(), Path(scratch))
+    logging.disable(logging.WARNING)
+    for name in sys.argv[1:] or GGUF:
+        with tempfile.TemporaryDirectory() as scratch, silenced(True):
+            try:
+                check(name, Path(scratch))
+            except Exception as error:  # The converter and the server refuse some tiny models, each in its own way.
+                print(f"{name}: could not be run ({type(error).__name__}: {str(error)[:200]})", flush=True)

@@ -16,9 +16,20 @@ from ropebench.models.configs import BUNDLED
 START_SECONDS = 60
 
 
+def add_bundled_vocabulary(writer, folder=BUNDLED, splitting="gpt-2"):
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(splitting)
+    writer.add_token_list(sorted(tokenizer["model"]["vocab"], key=tokenizer["model"]["vocab"].get))
+    writer.add_token_merges([" ".join(pair) for pair in tokenizer["model"]["merges"]])
+    writer.add_add_bos_token(False)
+    for add in (writer.add_bos_token_id, writer.add_eos_token_id):  # It has neither, and the default is a comma.
+        add(tokenizer["model"]["vocab"]["Ā"])
+
+
 def write_gguf(path, folder=BUNDLED, alignment=None):
     """A checkpoint of the small transformer, without any scaling that its config states."""
-    config, tokenizer = (json.loads((folder / name).read_text()) for name in ("config.json", "tokenizer.json"))
+    config = json.loads((folder / "config.json").read_text())
     writer = gguf.GGUFWriter(path, "llama")
     if alignment:
         writer.add_custom_alignment(alignment)
@@ -30,13 +41,7 @@ def write_gguf(path, folder=BUNDLED, alignment=None):
     writer.add_head_count(config["num_attention_heads"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_rope_freq_base(config["rope_parameters"]["rope_theta"])
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("gpt-2")
-    writer.add_token_list(sorted(tokenizer["model"]["vocab"], key=tokenizer["model"]["vocab"].get))
-    writer.add_token_merges([" ".join(pair) for pair in tokenizer["model"]["merges"]])
-    writer.add_add_bos_token(False)
-    for add in (writer.add_bos_token_id, writer.add_eos_token_id):  # It has neither, and the default is a comma.
-        add(tokenizer["model"]["vocab"]["Ā"])
+    add_bundled_vocabulary(writer, folder)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     for name, tensor in load_file(folder / "model.safetensors").items():
         if "q_proj" in name or "k_proj" in name:  # llama.cpp rotates adjacent dimensions.

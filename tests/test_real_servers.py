@@ -1,21 +1,28 @@
 """Exports and `verify` on a real llama-server and a real Ollama. `make test-servers` installs and runs them."""
 
 import json
+import re
 import shlex
 import shutil
+from contextlib import ExitStack
+from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
+from helpers import ROOT, value
 from servers import llama_server, ollama, quantized, write_gguf
 
 import ropebench
 from ropebench.models.server_apis import connect
+from ropebench.results.records import load_run
 
 pytestmark = pytest.mark.servers
 needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama-server on PATH")
 needs_ollama = pytest.mark.skipif(not shutil.which("ollama"), reason="needs ollama on PATH")
 LENGTH = 1024
 YARN = "yarn x4"
+QUESTION = '{"question": "When?", "answer": "1821", "context": "In 1821."}'
 
 
 @pytest.fixture(scope="module")
@@ -91,6 +98,51 @@ def test_parts_of_characters_are_scored_too(root, backend):
         scores = server.score(ids.tolist(), range(1, len(ids)))
     assert [score.loss for score in scores] == pytest.approx(losses.tolist(), abs=0.03)
     assert [score.ranked_first for score in scores] == hits.tolist()
+
+
+@needs_llama_cpp
+def test_the_manuals_commands_run(root, cli):
+    """Those that need a server or a GGUF file, made small."""
+    pages = ((ROOT / "docs" / name).read_text() for name in ("serving.md", "export.md"))
+    text = "".join(re.findall(r"^```shell\n(.*?)^```$", "".join(pages), re.DOTALL | re.MULTILINE))
+    text = text.replace("2k,8k", "256,512").replace(" 8k", " 512").replace("8448", "768")
+    shutil.copy(root / "model.gguf", ".")
+    with ExitStack() as servers:
+        for program, *words in map(shlex.split, text.splitlines()):
+            if program == "llama-server":
+                url = servers.enter_context(llama_server([program, *words[:-1]]))
+                continue
+            small = ["--trained-length", 256, "--samples", 1, "--targets", 64] if words[0] == "sweep" else []
+            status, _, errors = cli(*(url if word.startswith("http") else word for word in words), *small)
+            assert status == 0, errors
+    served, local = (pd.read_csv(f"results/{name}/summary.csv") for name in ("served", "mine"))
+    for metric in ("perplexity", "retrieval_nll"):
+        assert value(served, "served", 512, metric) == pytest.approx(value(local, "yarn", 512, metric), rel=2e-3)
+
+
+@needs_llama_cpp
+def test_a_sweep_knows_a_quantized_server_again_but_not_after_a_change_of_flags(root):
+    options = {"lengths": 512, "trained_length": 256, "samples": 1, "targets": 16, "tasks": "text,qa:file=qa.jsonl"}
+    Path("qa.jsonl").write_text(QUESTION)
+    line = ["llama-server", "-m", quantized(root / "model.gguf", "q4.gguf", "Q4_0"), "-c", 1024]
+    with llama_server(line) as url:
+        first, again = (ropebench.sweep(url=url, **options) for _ in range(2))
+    with llama_server([*line, "--rope-freq-base", 12000]) as url:
+        other = ropebench.sweep(url=url, **options)
+    assert first.attrs["folder"] == again.attrs["folder"] != other.attrs["folder"] and set(first.status) == {"ok"}
+
+
+@needs_ollama
+def test_a_sweep_of_ollama_generates_and_gives_the_rest_a_status(root, tmp_path):
+    Path("qa.jsonl").write_text(QUESTION)
+    with ollama(tmp_path) as (url, create):
+        create("plain", f"FROM {root / 'model.gguf'}\nPARAMETER num_ctx 512")
+        options = {"trained_length": 256, "samples": 1, "tasks": "text,qa:file=qa.jsonl", "out": "run"}
+        for _ in range(2):
+            ropebench.sweep(url=url, lengths="512,1k", **options)
+    cells = load_run(Path("run")).cells
+    assert cells["bundled", "served", 512].failures == {"text": "server-cannot-score"}
+    assert set(cells["bundled", "served", 1024].failures.values()) == {"server-cannot-score", "truncated-by-server"}
 
 
 @needs_ollama
