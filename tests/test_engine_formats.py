@@ -3,7 +3,6 @@
 import json
 import math
 import shlex
-from types import SimpleNamespace
 
 import gguf
 import numpy as np
@@ -15,6 +14,7 @@ from ropebench.engines.architectures import GGUF
 from ropebench.engines.formats import forms_for, runs_checkpoint, written
 from ropebench.engines.llama_cpp import gguf_changes
 from ropebench.evaluation.plan import plan_cell
+from ropebench.models.model import Model
 from ropebench.results.model_config import ModelConfig
 from ropebench.results.records import ModelInfo
 from ropebench.rope.config import RopeConfig
@@ -31,8 +31,10 @@ def measured(model_type, method, *, factor="auto", length=4096, ships=None, laye
     parameters = PLAIN | (ships | {"original_max_position_embeddings": 1024} if ships else {})
     rope = RopeConfig(parameters, 16, 1024, 8192 if ships else 1024, layer_type)
     stated = {layer_type: parameters, "sliding_attention": PLAIN} if layer_type else parameters
-    config = ModelConfig(model_type, rope.claimed_length, False, "half", rope_parameters=stated, **fields)
-    model = SimpleNamespace(name="m", geometry=rope.geometry, published=rope, adapt=lambda encoding: encoding)
+    config = ModelConfig(
+        model_type, rope.claimed_length, False, "half", num_hidden_layers=2, rope_parameters=stated, **fields
+    )
+    model = Model("m", "org/name", rope.geometry, rope, None, config, "")
     cell = plan_cell(model, parse_setting(method, None, factor), length, 1024)
     return ModelInfo("org/name", "", rope.geometry, 1024, rope, config, []), cell
 
