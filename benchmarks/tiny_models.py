@@ -172,6 +172,8 @@ def _randomise(model: torch.nn.Module) -> None:
     for name, weight in model.named_parameters():
         if weight.ndim == 2 and any(part in name for part in ("attn", "attention", "embed", "lm_head")):
             weight.normal_(std=1.5 * weight.shape[1] ** -0.5)
+        elif weight.ndim < 2 and weight.is_floating_point() and weight.all():
+            weight.mul_(1 + 0.2 * torch.randn_like(weight))
         elif weight.is_floating_point():
             weight.add_(torch.randn_like(weight), alpha=0.2 if weight.ndim < 2 else 0.05)
 

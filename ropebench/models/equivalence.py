@@ -92,7 +92,7 @@ def _with_own_attention(hooked: HookedModel, check: "_Check", reason: str) -> Ad
     if not check.cached(adapter):
         if not check.causal(adapter):
             raise Unsupported("lets a token attend to later ones")
-        raise Unsupported(f"{reason}, and gives other logits when it reads an input in chunks through its cache")
+        raise Unsupported(f"{reason}, and its own attention, run in chunks, does not reproduce its logits")
     if not check.responds(adapter):
         raise Unsupported("has no RoPE: no layer uses its rotary embedding")
     return adapter
