@@ -53,6 +53,16 @@ def test_the_sweep_and_its_exports_agree_with_transformers(tmp_path, model_type)
         assert value(summary, method, 200) == pytest.approx(expected, rel=2e-5), method
 
 
+def test_phimoes_longrope_is_what_transformers_runs(tmp_path):
+    tables = {"short_factor": [1.5] * 8, "long_factor": [4.0] * 8, "short_mscale": 1.1, "long_mscale": 1.3}
+    parameters = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 64, **tables}
+    folder = random_model(
+        tmp_path, "phimoe", rope_parameters=parameters, max_position_embeddings=256, num_local_experts=4
+    )
+    assert_same_logits(logits(load_model(folder, CPU, torch.float32), "none"), plain_transformers(folder, {}))
+    assert "never with long_factor" in " ".join(ropebench.explain(folder)[0]["warnings"])
+
+
 def test_a_method_leaves_no_trace(tmp_path):
     model = load_model(random_model(tmp_path, "llama"), CPU, torch.float32)
     before, scaled, after = logits(model, "none"), logits(model, "linear", 4), logits(model, "none")

@@ -1,5 +1,6 @@
 """GGUF files, which Transformers dequantizes. It leaves out their RoPE scaling, so that is read here."""
 
+import copy
 from collections import Counter
 from functools import lru_cache
 from pathlib import Path
@@ -32,6 +33,11 @@ def _metadata(reader: Any, group: str) -> dict[str, Any]:
 
 def read_config(path: Path) -> dict[str, Any]:
     """The file's metadata, as a config.json would hold it."""
+    return copy.deepcopy(_config(path.absolute(), path.stat().st_mtime_ns))
+
+
+@lru_cache(maxsize=1)
+def _config(path: Path, modified: int) -> dict[str, Any]:
     transformers = require("transformers", PURPOSE)
     require("gguf", PURPOSE)
     try:
