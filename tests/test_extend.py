@@ -270,11 +270,10 @@ def test_an_engine_that_runs_no_table_gets_yarn(books):
         ({"minutes": 1e-6}, "Multiply --minutes by"),
         ({"minutes": math.nan}, "--minutes must be a number above 0"),
         ({"steps": 0}, "--steps must be"),
-        ({"dtype": "float16"}, "underflow"),
         ({"engine": "vlm"}, "Did you mean 'vllm'"),
         ({"tasks": "txet"}, "Did you mean 'text'"),
         ({"methods": "yran"}, "Did you mean 'yarn'"),
-        ({"memory": 6e6}, "Training bundled needs at least 0.01 GB"),
+        ({"memory": 6e6}, "Extending bundled needs at least 0.01 GB"),
     ],
 )
 def test_a_mistake_gets_one_message_before_any_training(options, message, monkeypatch):

@@ -31,9 +31,7 @@ def extend(
     samples: Annotated[int | None, option("N", "Spans of text in the check.", "until the verdict is settled")] = None,
     trained_length: shared.TrainedLength = None,
     device: shared.Device = None,
-    dtype: Annotated[
-        str | None, option("float32|bfloat16", "Precision.", "float32; on a GPU, bfloat16 if the checkpoint is")
-    ] = None,
+    dtype: shared.Dtype = None,
     seed: Annotated[int, option("N", "Seeds the adapter and the training inputs.")] = 0,
 ) -> None:
     """Train a model briefly to work at a longer length, and judge it against the original. Repeat to resume."""

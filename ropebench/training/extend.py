@@ -1,5 +1,6 @@
 """`ropebench extend`: from a model to a checkpoint that works at a longer length, and the verdict on it."""
 
+import gc
 import math
 import shlex
 import time
@@ -73,6 +74,7 @@ def extend(
     with ExitStack() as stack:
         on_rank_zero(lambda: stack.enter_context(outputs.claim(folder, "extend", [model_card.CARD])))
         extension.train(folder)
+        gc.collect()  # The check needs the student's memory.
         left = minutes and on_rank_zero(lambda: max(MIN_CHECK_MINUTES, (deadline - time.monotonic()) / 60))
         log(f"Checking {folder} against the original, on text that neither has read.")
         summary = sweep(
@@ -83,13 +85,13 @@ def extend(
             encoding=encoding,
             pack=pack,
             methods=methods,
-            lengths=[size],
+            lengths=[extension.model.geometry.trained_length, size],
             tasks=tasks,
             samples=samples,
             minutes=left,
             trained_length=trained_length,
             device=device,
-            dtype=dtype,
+            dtype=dtype or extension.record["settings"]["dtype"],  # Each model would otherwise take its own.
             out=folder / extended_folder.CHECK,
         )
         on_rank_zero(lambda: model_card.write(folder))

@@ -31,7 +31,7 @@ from ropebench.training import extended_folder
 from ropebench.training.distillation import WARM_UP_STEPS, Budget, Distillation
 from ropebench.training.scalings import SCALINGS, starting_points, with_table
 from ropebench.training.short_inputs import MIN_SIZE, SCORED_SHARE, SIZE
-from ropebench.training.student import Unsupported, check_architecture, load_student, training_bytes
+from ropebench.training.student import Unsupported, check_architecture, load_student, needed_bytes
 from ropebench.training.trainer import SNAPSHOT, Diverged, Trainer
 
 # Training needs little text, and the verdict needs many documents.
@@ -130,15 +130,16 @@ def plan_extension(
     if (rope := next(runnable, None)) is None:
         raise UsageError(f"{engine} runs no scaling that {model.name} could be trained under. Choose another --engine.")
 
-    size, dtype = min(SIZE, trained), _training_dtype(backend.dtype, options)
+    size = min(SIZE, trained)
+    dtype = torch.float32 if backend.dtype == torch.float16 else backend.dtype  # Gradients underflow in float16.
     memory.check_length(backend, length)
-    needed = training_bytes(resolved.config, dtype, size, int(SCORED_SHARE * size))
+    needed = needed_bytes(resolved.config, dtype, size, int(SCORED_SHARE * size))
     if needed > (room := memory.capacity(backend.device)):
         advice = (
             "Use --dtype bfloat16, or more memory." if dtype == torch.float32 else "Each rank holds the whole model."
         )
         raise UsageError(
-            f"Training {model.name} needs at least {needed / 1e9:,.2f} GB, "
+            f"Extending {model.name} needs at least {needed / 1e9:,.2f} GB, "
             f"and {backend.device} has {room / 1e9:,.2f} GB. {advice}"
         )
 
@@ -164,12 +165,6 @@ def plan_extension(
     settings["text"] = hashlib.sha256(whole.encode()).hexdigest()[:32]
     record = {extended_folder.ORIGINAL: model.name, "settings": settings, "corpus": prepared.corpus.name} | seen
     return Extension(model, original.folder, resolved.config, rope, text, budget, backend.device, dtype, record)
-
-
-def _training_dtype(loaded: torch.dtype, options: ModelOptions) -> torch.dtype:
-    if loaded == torch.float16 and options.dtype:
-        raise UsageError("Gradients underflow in float16. Use --dtype bfloat16 or float32.")
-    return torch.float32 if loaded == torch.float16 else loaded
 
 
 @contextmanager

@@ -5,6 +5,7 @@ an ordinary additive attention mask.
 """
 
 import copy
+import gc
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -112,13 +113,13 @@ def check_architecture(resolved: HFConfig, length: int) -> None:
         raise Unsupported("has RoPE parameters that one table of rotating pairs for all layers cannot state.")
 
 
-def training_bytes(config: Any, dtype: torch.dtype, tokens: int, rows: int) -> int:
-    """A floor: the weights, what the backward pass keeps of each layer, and the scored rows' logits."""
+def needed_bytes(config: Any, dtype: torch.dtype, tokens: int, rows: int) -> int:
+    """A floor. Beside the weights, training keeps activations and some rows' logits, and the check a second model."""
     transformers = require("transformers", "extend")
     with torch.device("meta"), configs.quiet(transformers):
-        weights = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config)).num_parameters()
-    activations = KEPT_WIDTHS * config.hidden_size * config.num_hidden_layers * tokens
-    return (weights + activations) * dtype.itemsize + LOGIT_COPIES * rows * config.vocab_size * torch.float32.itemsize
+        weights = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config)).num_parameters() * dtype.itemsize
+    activations = KEPT_WIDTHS * config.hidden_size * config.num_hidden_layers * tokens * dtype.itemsize
+    return weights + max(weights, activations + LOGIT_COPIES * rows * config.vocab_size * torch.float32.itemsize)
 
 
 def load_student(
@@ -179,6 +180,7 @@ def _state(config: Any, rope: RopeConfig) -> Any:
 
 def _load(folder: Path, config: Any, device: torch.device, dtype: torch.dtype) -> Any:
     transformers = require("transformers", "extend")
+    gc.collect()  # A model that was dropped holds its memory until its reference cycles are found.
     options = {"config": config, "dtype": dtype, "use_safetensors": True, "trust_remote_code": False}
     with configs.quiet(transformers):
         model = transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
