@@ -36,7 +36,8 @@ from ropebench.training.trainer import SNAPSHOT, Diverged, Trainer
 
 # Training needs little text, and the verdict needs many documents.
 HELD_OUT_EVERY, ENOUGH_CHARACTERS = 2, 1 << 24
-TOKENIZED_AT_ONCE = 1 << 16
+# Tokenizing is slow, so of more text only evenly spread blocks are taken. A block is long enough for about two spans.
+TOKENIZED_BLOCKS, MIN_BLOCK_CHARACTERS, BLOCK_CHARACTERS_PER_TOKEN = 64, 1 << 16, 8
 # With fewer, the learning rate would begin to fall before it has risen.
 MIN_TIMED_STEPS = 2 * WARM_UP_STEPS
 UNTRAINABLE_FORMATS = {
@@ -147,8 +148,7 @@ def plan_extension(
         prepared.corpus, model.training, held_out_every=HELD_OUT_EVERY, enough=ENOUGH_CHARACTERS
     )
     whole = "".join(pieces)
-    parts = (model.encode(whole[at : at + TOKENIZED_AT_ONCE]) for at in range(0, len(whole), TOKENIZED_AT_ONCE))
-    text = np.fromiter((token for part in parts for token in part), np.int32)
+    text = _tokenize(model, whole, length)
     if len(text) < length:
         raise UsageError(
             f"{prepared.corpus.name} is too short. Half of it is kept for the check, which leaves {len(text):,} tokens "
@@ -165,6 +165,14 @@ def plan_extension(
     settings["text"] = hashlib.sha256(whole.encode()).hexdigest()[:32]
     record = {extended_folder.ORIGINAL: model.name, "settings": settings, "corpus": prepared.corpus.name} | seen
     return Extension(model, original.folder, resolved.config, rope, text, budget, backend.device, dtype, record)
+
+
+def _tokenize(model: Model, text: str, length: int) -> NDArray[np.int32]:
+    block = max(MIN_BLOCK_CHARACTERS, BLOCK_CHARACTERS_PER_TOKEN * length)
+    stride = block * max(1, math.ceil(len(text) / block / TOKENIZED_BLOCKS))
+    blocks = [text[start : start + block] for start in range(0, len(text), stride)]
+    encoded = model.tokenizer.encode_batch_fast(blocks, add_special_tokens=False)
+    return np.fromiter((token for each in encoded for token in each.ids), np.int32)
 
 
 @contextmanager

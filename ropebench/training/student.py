@@ -224,6 +224,6 @@ def _logits(model: Any, tokens: Tensor, rows: Tensor, **options: Tensor) -> Tens
 
 
 def _difference(logits: Tensor, expected: Tensor) -> float:
-    """Relative to the logits' spread, since adding a constant to a row of them changes nothing."""
+    """Of the median row, since rounding can send a token to another expert, and relative to that row's spread."""
     ours, theirs = (x - x.mean(-1, keepdim=True) for x in (logits, expected))
-    return ((ours - theirs).norm() / theirs.norm()).nan_to_num(math.inf).item()
+    return ((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1)).nan_to_num(math.inf).median().item()
