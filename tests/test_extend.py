@@ -31,8 +31,8 @@ from ropebench.training.scalings import starting_points, with_table
 from ropebench.training.short_inputs import draw_short_input
 
 CPU = torch.device("cpu")
-# The bundled model, taken to be trained at 256.
-QUICK = {"length": 512, "trained_length": 256, "steps": 6, "samples": 2, "methods": "yarn", "device": "cpu"}
+# The bundled model, taken to be trained at 320.
+QUICK = {"length": 512, "trained_length": 320, "steps": 6, "samples": 2, "methods": "yarn", "device": "cpu"}
 
 
 def flags(options):
@@ -180,8 +180,8 @@ def test_the_checkpoint_is_ordinary_and_scores_in_transformers_what_the_check_sa
 
 def test_the_model_card_gives_the_verdict_and_no_path(extended):
     card = (extended / "README.md").read_text()
-    assert all(words in card for words in ("Against the original at 256", "needs no training", "passkey", "nats"))
-    assert "ropebench extend --corpus books --length 512 --trained-length 256 --steps 6 --seed 0 --out long" in card
+    assert all(words in card for words in ("Against the original at 320", "needs no training", "passkey", "nats"))
+    assert "ropebench extend --corpus books --length 512 --trained-length 320 --steps 6 --seed 0 --out long" in card
     assert str(extended.parent.parent) not in card
 
 
@@ -191,10 +191,13 @@ def test_a_result_that_is_no_better_says_so_and_the_original_is_kept_whole(books
     before = files(original)
     monkeypatch.setattr("ropebench.training.distillation.LORA_RATE", 0.05)
     monkeypatch.setenv("HOME", str(Path.cwd()))
-    status, printed, errors = cli("extend", *flags(QUICK | {"model": original, "corpus": books}), "--out=~/spoilt")
+    status, printed, errors = cli(
+        "extend", *flags(QUICK | {"model": original, "corpus": books, "trained_length": 256}), "--out=~/spoilt"
+    )
     assert status == 0, errors
     assert "is no better than" in printed
     assert "takes about" in errors
+    assert "The check leaves it out" in errors  # The passkey task has no room at this length.
     assert files(original) == before
     assert Path("spoilt/chat_template.jinja").read_text() == "{{ messages[0].content }}"
     assert shlex.split(errors.partition("Draw its check with: ")[2]) == [
@@ -248,7 +251,7 @@ def test_two_ranks_each_take_an_input_and_keep_to_the_clock(extended, books):
 
 
 def test_an_engine_that_runs_no_table_gets_yarn(books):
-    original = random_model(Path("original"), "qwen3", max_position_embeddings=256)
+    original = random_model(Path("original"), "qwen3", max_position_embeddings=320)
     ropebench.extend(
         **QUICK | {"steps": 2, "tasks": "text"}, model=original, corpus=books, engine="llama.cpp", out="long"
     )
@@ -263,7 +266,7 @@ def test_an_engine_that_runs_no_table_gets_yarn(books):
         ({"corpus": "books", "length": "4k"}, "No document reaches 4,096 tokens"),
         ({"model": "gpt2"}, "has no RoPE"),
         ({"model": "mistral"}, "has a sliding window of 40 tokens"),
-        ({"length": 256}, "was trained at 256, so --length 256 would not extend it"),
+        ({"length": 256}, "was trained at 320, so --length 256 would not extend it"),
         ({"out": "books"}, "holds files that `ropebench extend` did not write"),
         ({"model": "mistral", "out": "mistral"}, "did not write"),
         ({"out": "short.txt"}, "not a writable folder"),
@@ -272,6 +275,7 @@ def test_an_engine_that_runs_no_table_gets_yarn(books):
         ({"steps": 0}, "--steps must be"),
         ({"engine": "vlm"}, "Did you mean 'vllm'"),
         ({"tasks": "txet"}, "Did you mean 'text'"),
+        ({"tasks": "passkey", "trained_length": 128}, "passkey task needs .* and the trained length is 128"),
         ({"methods": "yran"}, "Did you mean 'yarn'"),
         ({"memory": 6e6}, "Extending bundled needs at least 0.01 GB"),
     ],

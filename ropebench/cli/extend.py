@@ -27,7 +27,7 @@ def extend(
         str, option("NAME", "Train under a scaling that this runs: transformers, vllm, sglang, llama.cpp or gguf.")
     ] = "transformers",
     methods: Annotated[str, option("LIST", "The methods without training to compare with.")] = "yarn,self-extend",
-    tasks: Annotated[str, option("LIST", "The tasks of the check, as in `ropebench sweep`.")] = "text,needle,passkey",
+    tasks: Annotated[str | None, option("LIST", "The check's tasks, as in `sweep`.", "text,needle,passkey")] = None,
     samples: Annotated[int | None, option("N", "Spans of text in the check.", "until the verdict is settled")] = None,
     trained_length: shared.TrainedLength = None,
     device: shared.Device = None,

@@ -5,6 +5,7 @@ import math
 import shlex
 import time
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -14,18 +15,20 @@ from ropebench.data.sources import Source
 from ropebench.distributed import on_rank_zero
 from ropebench.engines.formats import TARGETS
 from ropebench.errors import UsageError, choose, require
+from ropebench.evaluation.plan import default_needles, default_targets
 from ropebench.evaluation.prepare import DataOptions
-from ropebench.evaluation.rounds import deadline_after
+from ropebench.evaluation.rounds import MOST_SAMPLES, deadline_after
 from ropebench.evaluation.sweep import sweep
 from ropebench.models.loading import ModelOptions
 from ropebench.options import Listed, format_length, parse_length
 from ropebench.rope.settings import parse_settings
-from ropebench.tasks.catalog import parse_tasks
+from ropebench.tasks.catalog import TaskSpec, parse_tasks
 from ropebench.terminal import log
 from ropebench.training import extended_folder, model_card
 from ropebench.training.distillation import DEFAULT_STEPS, Budget
-from ropebench.training.extension import plan_extension
+from ropebench.training.extension import Extension, plan_extension
 
+DEFAULT_TASKS = ("text", "needle", "passkey")
 MAX_STEPS = 10**7
 # Of `--minutes`. The rest is for loading, saving and the check.
 TRAINING_SHARE = 0.65
@@ -45,7 +48,7 @@ def extend(
     steps: int | None = None,
     engine: str = "transformers",
     methods: Listed = "yarn,self-extend",
-    tasks: Listed = "text,needle,passkey",
+    tasks: Listed | None = None,
     samples: int | None = None,
     trained_length: str | int | None = None,
     device: str | None = None,
@@ -60,12 +63,17 @@ def extend(
     folder, engine = Path(out).expanduser(), choose("engine", engine, TARGETS)
     budget = _budget(steps, minutes)
     parse_settings(methods, None, "auto")
-    parse_tasks(tasks)
+    specs = parse_tasks(DEFAULT_TASKS if tasks is None else tasks)
     require("peft", "extend")
     on_rank_zero(lambda: extended_folder.check_ours(folder))
     options = ModelOptions(trained_length=trained_length, device=device, dtype=dtype)
     data = DataOptions(corpus=corpus, field=field, encoding=encoding, pack=pack, samples=samples, seed=seed)
     extension = plan_extension(model, options, data, size, engine, budget)
+    too_long = _too_long(extension, specs)
+    if tasks is not None and too_long:
+        raise UsageError(f"{' '.join(too_long.values())} Choose other --tasks.")
+    for reason in too_long.values():
+        log(f"{reason} The check leaves it out.")
 
     words: dict[str, object] = {"model": model, "corpus": corpus, "field": None if field == "text" else field}
     words |= {"encoding": encoding, "pack": pack, "length": format_length(size), "trained-length": trained_length}
@@ -86,7 +94,7 @@ def extend(
             pack=pack,
             methods=methods,
             lengths=[extension.model.geometry.trained_length, size],
-            tasks=tasks,
+            tasks=[name for name in DEFAULT_TASKS if name not in too_long] if tasks is None else tasks,
             samples=samples,
             minutes=left,
             trained_length=trained_length,
@@ -104,6 +112,18 @@ def _budget(steps: int | None, minutes: float | None) -> Budget:
     if minutes is None:
         return Budget(steps or DEFAULT_STEPS, math.inf)
     return Budget(steps or math.inf, TRAINING_SHARE * 60 * minutes)
+
+
+def _too_long(extension: Extension, specs: list[TaskSpec]) -> dict[str, str]:
+    """For each task that the reference's length has no room for, a sentence. The check would find it after training."""
+    model, reasons = extension.model, {}
+    trained = model.geometry.trained_length
+    samples = [replace(extension.held_out, index=index) for index in range(MOST_SAMPLES)]
+    for spec in specs:
+        task = spec.build(model, 0, default_targets(model, trained), needles=default_needles(model, trained))
+        if (needed := max(map(task.minimum_length, samples))) > trained:
+            reasons[spec.name] = f"The {spec.name} task needs {needed} tokens, and the trained length is {trained}."
+    return reasons
 
 
 def _command(options: dict[str, object]) -> str:

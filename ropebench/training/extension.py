@@ -15,6 +15,7 @@ import torch
 from numpy.typing import NDArray
 
 from ropebench.data.held_out import held_out_samples, split_corpus
+from ropebench.data.samples import Sample
 from ropebench.distributed import on_rank_zero, world
 from ropebench.engines.formats import runs_checkpoint
 from ropebench.errors import UsageError
@@ -55,6 +56,8 @@ class Extension:
     rope: RopeConfig
     """The scaling at the first step."""
     text: NDArray[np.int32]
+    held_out: Sample
+    """The first sample of the check."""
     budget: Budget
     device: torch.device
     dtype: torch.dtype
@@ -154,7 +157,7 @@ def plan_extension(
             f"{prepared.corpus.name} is too short. Half of it is kept for the check, which leaves {len(text):,} tokens "
             f"to train on, and --length {format_length(length)} needs {length:,}. Add text."
         )
-    held_out_samples(prepared.corpus, model.encode, length, 1, [model.training, seen])
+    (sample,), _ = held_out_samples(prepared.corpus, model.encode, length, 1, [model.training, seen])
 
     parent = describe_training(original.folder)
     origin = {"recipe": parent.recipe if parent else model.name, "weights": model.fingerprint}
@@ -164,7 +167,7 @@ def plan_extension(
     settings |= {name: limit if math.isfinite(limit) else None for name, limit in asdict(budget).items()}
     settings["text"] = hashlib.sha256(whole.encode()).hexdigest()[:32]
     record = {extended_folder.ORIGINAL: model.name, "settings": settings, "corpus": prepared.corpus.name} | seen
-    return Extension(model, original.folder, resolved.config, rope, text, budget, backend.device, dtype, record)
+    return Extension(model, original.folder, resolved.config, rope, text, sample, budget, backend.device, dtype, record)
 
 
 def _tokenize(model: Model, text: str, length: int) -> NDArray[np.int32]:
