@@ -32,10 +32,12 @@ def same_summary(first, second):
 
 
 def test_two_ranks_give_the_summary_of_one_process():
-    ropebench.sweep(**SMALL, out="one")
-    finished = run_python(*torchrun(2, "sweep", *SMALL_FLAGS, "--out", "two"))
+    options = SMALL | {"samples": None, "methods": "yarn", "lengths": 512}
+    assert ropebench.sweep(**options, out="one").samples.nunique() > 1  # It takes several rounds.
+    words = (f"--{key.replace('_', '-')}={value}" for key, value in options.items() if value)
+    finished = run_python(*torchrun(2, "sweep", *words, "--out", "two"))
     assert finished.returncode == 0, finished.stderr
-    assert finished.stdout.count("Effective length") == finished.stderr.count("forward passes to run") == 1
+    assert finished.stdout.count("Effective length") == finished.stderr.count(" cells, ") == 1
     same_summary("one", "two")
 
 

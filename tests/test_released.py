@@ -40,6 +40,8 @@ def test_the_manuals_python_examples_run(capsys):
 def test_a_run_folder_opens_with_the_same_values(name):
     assert_same_values(summarise(load_run(copy(name))), name)
     assert Path(name, "report.html") in ropebench.plot(name)
+    assert_same_values(pd.read_csv(Path(name, "summary.csv")), name)
+    assert len(pd.read_csv(Path(name, "verdict.csv"))) == len(load_run(Path(name)).cells)
 
 
 def test_its_sweep_is_repeated_with_no_pass_and_then_extended(passes):

@@ -61,7 +61,8 @@ def undecided(verdict: Verdict) -> list[tuple[Cell, set[str]]]:
         for cell in (cell for cell in cells.values() if cell.length >= shortest and setting != CROP):
             judgement = verdict.judge(cell)
             if judgement.verdict == UNDECIDED:
-                tasks = {check.metric.task for check in judgement.checks if check.verdict == UNDECIDED}
+                metrics = (check.metric for check in judgement.checks if check.verdict == UNDECIDED)
+                tasks = {metric.task for metric in metrics if not (metric.clustered and results.has_one_document)}
                 wanted.append(((past_a_failure, cell.length), cell, tasks))
             past_a_failure = past_a_failure or judgement.verdict == FAILS
     return [(cell, tasks) for _, cell, tasks in sorted(wanted, key=lambda item: item[0])]

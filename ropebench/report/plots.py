@@ -8,13 +8,13 @@ from matplotlib.figure import Figure
 
 from ropebench import outputs, tables
 from ropebench.errors import UsageError
-from ropebench.files import digest, evolve, slug, write_atomically
+from ropebench.files import digest, evolve, read_json, slug, write_atomically
 from ropebench.options import file_names_only
 from ropebench.report import comparison_plots, encoding_plots, page, search_report, style, sweep_plots
 from ropebench.report.paper import paper_tables
 from ropebench.results import migration, summary
 from ropebench.results.model_results import ModelResults, model_results
-from ropebench.results.records import JOB, SEARCH, is_ours, load_run, read_search
+from ropebench.results.records import JOB, RUN, SEARCH, is_ours, load_run, read_search
 from ropebench.results.training import CURVE, describe_training
 from ropebench.results.verdict import Verdict
 
@@ -49,9 +49,13 @@ def draw_training(root: Path) -> list[Path]:
 
 
 def draw_sweep(folder: Path, model: str | None, series: list[str]) -> list[Path]:
-    run = page.without_paths(load_run(folder))
+    stored = load_run(folder)
+    run = page.without_paths(stored)
     if not (found := model_results(run)):
         return []
+    if read_json(folder / RUN)["format"] == 1:  # Its summary was judged by an older rule.
+        with outputs.writing(folder, JOB, summary.FILES, is_ours):
+            summary.write_summary(stored)
     chosen = _chosen(found, series)
     with style.paper():
         figures = {name: figure for name, figure in _figures(folder, found, chosen, model) if figure}

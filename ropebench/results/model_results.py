@@ -87,6 +87,11 @@ class ModelResults:
         first: dict[str, str] = {}
         return [first.setdefault(sample.hash, sample.document) for sample in self.info.samples]
 
+    @property
+    def has_one_document(self) -> bool:
+        """Samples come from each document in turn, so if two share the only one, no other is long enough."""
+        return len(self._documents) > 1 and len(set(self._documents)) == 1
+
     def _clusters(self, metric: Metric, samples: int) -> Sequence[Hashable]:
         known = self._documents[:samples] if metric.clustered else []
         return [*known, *range(len(known), samples)]

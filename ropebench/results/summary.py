@@ -115,6 +115,8 @@ def _advice(verdict: Verdict, best: list[Cell]) -> str:
     ):
         if lengths[state]:
             sentences.append(f"{words} at {lengths[state]}.")
+    if lengths[UNDECIDED] and verdict.results.has_one_document:
+        sentences.append("One document supports no claim, so split the text into its books, articles or files.")
     return " ".join(sentences)
 
 
