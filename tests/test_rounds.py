@@ -12,9 +12,11 @@ import torch
 from helpers import TINY, write_books
 
 import ropebench
+from benchmarks import false_claims
 from ropebench import UsageError
 from ropebench.evaluation import rounds
 from ropebench.models.local import LocalBackend
+from ropebench.results.model_results import open_results
 
 OPTIONS = {"methods": "linear,ntk,yarn", "lengths": "256,512", "trained_length": 256, "device": "cpu"}
 
@@ -103,6 +105,13 @@ def test_copies_of_a_file_are_one_sample(staged):
     assert table.query("metric == 'perplexity'").low.isna().all()
 
 
+def test_one_document_gets_no_claim_and_no_further_samples(staged):
+    Path("all.txt").write_text("".join(path.read_text() for path in sorted(Path("books").iterdir())))
+    verdicts, table = sweep(corpus="all.txt")
+    assert set(table.samples) == {3} and verdicts.verdict["none"] == "undecided"
+    assert "split the text" in Path("run/summary.md").read_text()
+
+
 def test_the_models_of_one_table_read_one_text():
     books = write_books(Path("books"), 9)
     tuning = {"from_": "bundled", "method": "none", "length": 256, "steps": 1, "batch": 1, "learning_rate": 1e-9}
@@ -123,3 +132,14 @@ def test_tasks_that_score_one_input_share_its_pass(passes):
     apart = ropebench.sweep(**options, tasks="key-tokens", out="alone")
     assert passes[:alone] == passes[alone : 2 * alone]
     pd.testing.assert_frame_equal(both, apart, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("clustered", [False, True])
+@pytest.mark.parametrize("metric", false_claims.CELLS)
+def test_at_most_one_claim_in_twenty_is_wrong_and_clear_cases_settle_at_once(metric, clustered):
+    run = open_results(false_claims.RUN, None)
+    tallies = {x: false_claims.simulate(run, metric, x, clustered, 200) for x in (-10, -1, -0.25, 0, 0.25, 1, 10)}
+    assert all(tally.wrong <= 0.05 * tally.trials for tally in tallies.values())
+    near = [tally for distance, tally in tallies.items() if abs(distance) <= 1]
+    assert sum(tally.wrong for tally in near) <= 0.05 * sum(tally.claims for tally in near)
+    assert all(tallies[x].in_the_first_round >= 0.85 * tallies[x].trials for x in (-10, 10))
