@@ -10,11 +10,14 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import plain_transformers, random_model, write_json
+from helpers import plain_transformers, random_model, write_books, write_json
 from safetensors.torch import load_file, save_file
 
 import ropebench
 from ropebench import UsageError
+from ropebench.data.held_out import split_corpus
+from ropebench.data.sources import open_corpus
+from ropebench.evaluation.prepare import DataOptions, prepare
 from ropebench.models import hardware, precision
 from ropebench.models.configs import BUNDLED
 from ropebench.models.loading import ModelOptions, describe_model, find_models, open_model
@@ -76,6 +79,15 @@ def test_an_adapter_is_applied_whether_apart_from_its_base_or_beside_it(folder, 
     assert (backend.model.config.format, backend.model.config.base_model) == ("peft", str(folder))
     edit_config(Path(place), "adapter_config.json", lora_alpha=1)
     assert load(place).model.fingerprint != backend.model.fingerprint
+
+
+def test_text_that_an_adapters_base_was_trained_on_is_not_held_out(folder):
+    books = write_books(Path("books"), 2)
+    _, record = split_corpus(open_corpus(books / "00.txt"), {})
+    write_json(folder / "training.json", record)
+    add_lora(folder, "lora")
+    prepared = prepare("lora", ModelOptions(device="cpu"), DataOptions(corpus=books), [])
+    assert [sample.document for sample in prepared.sampler(1024, 1)(1)] == ["01.txt"]
 
 
 def test_an_adapter_that_cannot_be_applied_whole_is_refused(folder):

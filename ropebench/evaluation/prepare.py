@@ -13,7 +13,7 @@ from ropebench.evaluation.plan import default_needles, default_targets
 from ropebench.evaluation.store import PROTOCOL
 from ropebench.models import memory
 from ropebench.models.backend import Backend
-from ropebench.models.loading import ModelOptions, open_model
+from ropebench.models.loading import ModelOptions, open_model, training_record
 from ropebench.models.local import LocalBackend
 from ropebench.models.server import ServerBackend
 from ropebench.results.records import RunConfig
@@ -73,7 +73,8 @@ def prepare(source: str | Path | None, options: ModelOptions, data: DataOptions,
     log(backend.model.introduction(f"{backend.precision} on {backend.machine.device}"))
     for other in {record["model"] for record in records if isinstance(record.get("model"), str)} - {backend.model.name}:
         log(f"A longrope table here was searched on {other}, not on {backend.model.name}. It may not suit this model.")
-    return Prepared(backend, corpus, [backend.model.training, *records])
+    base = backend.model.config.base_model  # What an adapter's base was trained on is not held out either.
+    return Prepared(backend, corpus, [backend.model.training, *([training_record(base)] if base else []), *records])
 
 
 def prepare_served(backend: ServerBackend, data: DataOptions, records: Sequence[Record]) -> Sampling:
