@@ -10,7 +10,7 @@ import httpx
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT
+from helpers import ROOT, write_books
 from hypothesis import given
 from hypothesis import strategies as st
 from stand_ins import OpenAI, Sglang, Vllm, other_tokenizer, serving
@@ -19,6 +19,7 @@ import ropebench
 from ropebench import UsageError
 from ropebench.engines.matching import LOW_BIT_GAP, ROUNDING_GAP, match
 from ropebench.models import connection
+from ropebench.models.configs import BUNDLED
 from ropebench.models.server_apis import connect
 from ropebench.results.excerpt import make_excerpt
 
@@ -74,6 +75,23 @@ def test_the_exported_line_passes(run, kind, to, method):
 def test_a_wrong_setting_is_named(run, overrides, sentence):
     result = verify(run, Vllm(overrides))
     assert result.cause == "setting" and result.sentence.startswith(sentence)
+
+
+def test_a_users_text_stays_out_of_the_run_folder_and_verify_still_needs_no_weights(monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(Path("cache").absolute()))
+    options = {"trained_length": 256, "samples": 1, "tasks": "text", "device": "cpu", "out": "run"}
+    model, books = shutil.copytree(BUNDLED, "model"), write_books(Path("books"), 1)
+    ropebench.sweep(model=model, corpus=books, methods="yarn", lengths=LENGTH, **options)
+    shutil.rmtree(model)
+    assert verify("run", Vllm(yarn(4))).ok
+    assert not any(b"return x" in path.read_bytes() for path in Path("run").rglob("*") if path.is_file())
+    (private,) = Path("cache/ropebench/verify").iterdir()
+    assert private.parent.stat().st_mode & 0o077 == 0
+    monkeypatch.setenv("XDG_CACHE_HOME", str(Path("another machine").absolute()))
+    with pytest.raises(UsageError, match=private.name):
+        verify("run", Vllm(yarn(4)))
+    shutil.copytree(private.parent, "run/verify")
+    assert verify("run", Vllm({})).sentence == "The server runs `none`, not `yarn x4`."
 
 
 def test_the_command_answers_in_a_sentence_and_a_status(run, cli):

@@ -1,5 +1,6 @@
 """The losses that `verify` expects of each setting: those that the sweep kept, or else computed once and kept."""
 
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,7 +17,16 @@ from ropebench.files import digest, rounded
 from ropebench.models.backend import Backend, Probe
 from ropebench.models.configs import BUNDLED_NAME
 from ropebench.options import format_number
-from ropebench.results.excerpt import KEPT_LOSSES, Excerpt, load_excerpt, make_excerpt, save_excerpt
+from ropebench.results.excerpt import (
+    FOLDER,
+    KEPT_LOSSES,
+    Excerpt,
+    load_excerpt,
+    make_excerpt,
+    private_path,
+    public_path,
+    save_excerpt,
+)
 from ropebench.results.model_results import ModelResults
 from ropebench.results.records import CROP, PUBLISHED, Cell, ModelInfo
 from ropebench.rope.catalog import METHODS, parse_method
@@ -56,8 +66,16 @@ class Expected:
 
     @cached_property
     def excerpt(self) -> Excerpt:
-        stored = load_excerpt(self.folder, self.info.hash)
+        stored = load_excerpt(self._path)
         return stored if stored and len(stored.ids) >= self.cell.length else self._new_excerpt()
+
+    @cached_property
+    def _path(self) -> Path:
+        """A private excerpt lies in the cache, unless its owner has copied it into the run folder."""
+        public = public_path(self.folder, self.info.hash)
+        private = [private_path(self.info.hash, sample.hash) for sample in self.info.samples[:1]]
+        places = (place for path in private for place in (public.with_name(path.name), path))
+        return next(filter(os.path.isfile, places), public)
 
     def known(self) -> dict[str, Losses]:
         """By the setting's name. The chosen one is among them, computed if need be."""
@@ -90,10 +108,7 @@ class Expected:
                     if isinstance(response, str):
                         raise UsageError(f"The losses of {candidate.name} cannot be computed here: {response}.")
                     excerpt.computed[key] = [round(loss, 4) for loss in response.loss]
-        try:
-            save_excerpt(self.folder, self.info.hash, excerpt)
-        except OSError as error:
-            log(f"The losses cannot be kept in {self.folder}: {error.strerror}.")
+        save_excerpt(self._path, excerpt)
 
     def _inputs(self, candidate: Candidate) -> dict[int, Encoding]:
         return dict(zip(self.lengths, (candidate.long, candidate.short), strict=False))
@@ -145,7 +160,11 @@ class Expected:
         try:
             backend = open_model(self.info.source, ModelOptions(dtype=self.info.dtype or self.dtype))
         except UsageError as error:
-            advice = "Run verify once where the weights are, and the run folder will keep what it needs."
+            advice = "Run verify once where the weights are, and it will keep what it needs."
+            for sample in self.info.samples[:1]:
+                name = private_path(self.info.hash, sample.hash).name
+                advice += f" If the sweep read your own text, copy .cache/ropebench/verify/{name} from that machine"
+                advice += f" into {self.folder / FOLDER}."
             raise UsageError(f"{error} {advice}") from error
         if backend.model.fingerprint != self.info.hash:
             raise UsageError(f"{self.info.source} no longer holds the weights that were measured. Sweep it again.")

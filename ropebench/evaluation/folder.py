@@ -19,7 +19,7 @@ from ropebench.models.model import Model
 from ropebench.models.server import ServerBackend
 from ropebench.options import format_length
 from ropebench.results import migration, records, summary
-from ropebench.results.excerpt import keep_excerpt
+from ropebench.results.excerpt import keep_excerpt, private_path, public_path
 from ropebench.results.records import ModelInfo, RunConfig, SampleInfo, ServerInfo
 from ropebench.results.training import describe_training
 from ropebench.tasks.task import Task
@@ -100,6 +100,8 @@ class RunFolder:
         config: RunConfig,
         tasks: list[Task],
         guests: Mapping[str, Backend],
+        *,
+        public_text: bool = False,
     ) -> Path:
         """Name a model, its samples and the tasks' metrics in the header, and return the folder."""
         metrics = [
@@ -128,7 +130,9 @@ class RunFolder:
             run.save_header()
             for each in (backend, *guests.values()):
                 if not isinstance(each, ServerBackend) and any(isinstance(task, Text) for task in tasks):
-                    keep_excerpt(run.folder, each.model.fingerprint, samples[0], each.model.tokenizer, each.model.bos)
+                    weights = each.model.fingerprint
+                    path = public_path(run.folder, weights) if public_text else private_path(weights, samples[0].hash)
+                    keep_excerpt(path, samples[0], each.model.tokenizer, each.model.bos)
             self.run = run
             return run.folder
 

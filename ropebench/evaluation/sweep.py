@@ -153,7 +153,7 @@ class _Sweep:
             for spec in self.tasks
         ]
         plan = plan_cells(backend, self.settings, self.lengths, tasks, sampler(first), guests)
-        path = folder.enter(backend, sampler(first), config, tasks, guests)
+        path = folder.enter(backend, sampler(first), config, tasks, guests, public_text=prepared.corpus.is_default)
 
         def draw(count: int) -> list[Sample]:
             for task in tasks:

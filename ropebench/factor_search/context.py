@@ -114,7 +114,7 @@ def open_context(
         tasks = [
             spec.build(model, task.seed, config.targets, needles=config.needles) for spec in parse_tasks("text,needle")
         ]
-        folder = run.enter(backend, draw(1), config, tasks, {})
+        folder = run.enter(backend, draw(1), config, tasks, {}, public_text=prepared.corpus.is_default)
         cache.save()
         try:
             yield SearchContext(Objective(backend, task, length, cache), splits, draw, config, tasks, run, folder)

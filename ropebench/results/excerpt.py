@@ -1,5 +1,9 @@
-"""The one sample of text that a run folder keeps, so that `verify` needs no corpus, tokenizer or weights."""
+"""The one sample of text that a sweep keeps, so that `verify` needs no corpus, tokenizer or weights.
 
+Run folders get shared, so they hold only text of the default corpus. A user's own text goes to that user's cache.
+"""
+
+import os
 from itertools import accumulate
 from pathlib import Path
 
@@ -9,6 +13,7 @@ from tokenizers.decoders import DecodeStream
 
 from ropebench.data.samples import Sample
 from ropebench.files import digest, read_record, record, write_json
+from ropebench.terminal import log
 
 FOLDER = "verify"
 # A run keeps the losses of this many of the excerpt's last tokens.
@@ -56,21 +61,32 @@ def make_excerpt(sample: str, ids: list[int], tokenizer: Tokenizer, bos: int | N
     return Excerpt(sample, ids, "".join(pieces), list(accumulate(map(len, pieces))), bos, TOKENIZER_TEST, test_ids)
 
 
-def keep_excerpt(folder: Path, model_hash: str, sample: Sample, tokenizer: Tokenizer, bos: int | None) -> None:
-    stored = load_excerpt(folder, model_hash)
+def keep_excerpt(path: Path, sample: Sample, tokenizer: Tokenizer, bos: int | None) -> None:
+    stored = load_excerpt(path)
     if stored is None or stored.sample != sample.hash:
-        save_excerpt(folder, model_hash, make_excerpt(sample.hash, sample.tokens.tolist(), tokenizer, bos))
+        save_excerpt(path, make_excerpt(sample.hash, sample.tokens.tolist(), tokenizer, bos))
 
 
-def load_excerpt(folder: Path, model_hash: str) -> Excerpt | None:
-    path = _path(folder, model_hash)
-    return read_record(path, Excerpt, "Delete it, and repeat the command.") if path.is_file() else None
+def load_excerpt(path: Path) -> Excerpt | None:
+    exists = os.path.isfile(path)  # noqa: PTH113  Path.is_file raises where a home folder may not be read.
+    return read_record(path, Excerpt, "Delete it, and repeat the command.") if exists else None
 
 
-def save_excerpt(folder: Path, model_hash: str, excerpt: Excerpt) -> None:
-    (folder / FOLDER).mkdir(exist_ok=True)
-    write_json(_path(folder, model_hash), excerpt, indent=None)
+def save_excerpt(path: Path, excerpt: Excerpt) -> None:
+    try:
+        path.parent.mkdir(0o700 if path.parent == _cache() else 0o777, parents=True, exist_ok=True)
+        write_json(path, excerpt, indent=None)
+    except OSError as error:
+        log(f"What verify needs cannot be kept in {path.parent}: {error.strerror}. It will need the weights.")
 
 
-def _path(folder: Path, model_hash: str) -> Path:
+def public_path(folder: Path, model_hash: str) -> Path:
     return folder / FOLDER / f"{digest(model_hash)[:16]}.json"
+
+
+def private_path(model_hash: str, sample_hash: str) -> Path:
+    return _cache() / f"{digest([model_hash, sample_hash])[:16]}.json"
+
+
+def _cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ropebench", FOLDER)

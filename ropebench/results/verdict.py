@@ -68,7 +68,8 @@ class Check:
         if self.verdict == FAILS:
             excess = f"{-self.slack:.3f}"
             if metric.kind == "perplexity":
-                excess = f"{100 * (relative_change(found.value) - relative_change(self.margin)):,.3g} points"
+                points = 100 * (relative_change(found.value) - relative_change(self.margin))
+                excess = f"{points:,.{0 if points >= 100 else 1}f} points"
             return f"{text} misses its margin of {margin} by {excess}"
         if math.isnan(found.error):
             source = "one document" if found.samples > 1 else "one sample"
