@@ -42,6 +42,7 @@ def make_run(*cells, corpus="c", documents=range(64), hashes=range(64)):
     published = RopeConfig({"rope_type": "default", "rope_theta": 1e4}, 16, 1024, 1024)
     info = {"geometry": asdict(GEOMETRY), "reference_length": 1024, "published": asdict(published), "hash": "0"}
     info |= {"config": {"model_type": "llama", "nested": False, "layout": "half", "max_position_embeddings": 1024}}
+    info["config"]["rope_parameters"] = published.parameters
     info |= {"samples": [{"document": str(d), "hash": str(h)} for d, h in zip(documents, hashes, strict=False)]}
     models = {item.model: info | {"source": item.model} for item in cells}
     write_json(Path("run.json"), {"format": 1, "settings": settings, "models": models})

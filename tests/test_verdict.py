@@ -41,8 +41,8 @@ def text(run):
 @pytest.mark.parametrize(
     ("nats", "noise", "hits", "expected", "reason"),
     [
-        (0.05, 1, 64, "works", "perplexity +5.1% (+4.7% to +5.6%) is within its margin of +10.0%; retrieval"),
-        (0.2, 1, 64, "fails", "perplexity +22.1% (+21.6% to +22.6%) misses its margin of +10.0% by 12.1 points"),
+        (0.05, 1, 64, "works", "perplexity +5.1% (-3.9% to +5.6%) is within its margin of +10.0%; retrieval"),
+        (0.2, 1, 64, "fails", "perplexity +22.1% (+11.6% to +22.6%) misses its margin of +10.0% by 12.1 points"),
         (0.05, 1, 32, "fails", "misses its margin of -0.200 by 0.300"),
         (0.09, 10, 64, "undecided", "straddles its margin of +10.0%; about 51 samples would settle it"),
         (0.09, 10, 32, "fails", "retrieval -0.500"),
@@ -54,8 +54,14 @@ def test_the_verdict_and_its_reason(nats, noise, hits, expected, reason):
 
 
 def test_its_interval_is_students_on_the_paired_differences():
-    (check, _) = judge(costing("yarn", 2048, 0.05, 20)).checks
-    assert check.change[1:] == pytest.approx(stats.ttest_1samp(0.05 + 20 * NOISE, 0).confidence_interval(0.99))
+    (check, _) = judge(costing("yarn", 2048, 0.05, 40)).checks
+    assert check.change[1:] == pytest.approx(stats.ttest_1samp(0.05 + 40 * NOISE, 0).confidence_interval(0.99))
+
+
+def test_a_few_documents_that_agree_just_past_the_margin_do_not_fail_a_setting():
+    judgement = judge(costing("yarn", 2048, 0.13))
+    assert judgement.checks[0].change.low == pytest.approx(0.13 - stats.norm.ppf(0.995) * 0.07 / 2)
+    assert judgement.verdict == "undecided" and "about 30 samples" in judgement.reason
 
 
 @given(st.lists(st.tuples(st.floats(0, 9), st.integers(1, 9), st.integers(0, 3)), min_size=2, max_size=12))

@@ -127,7 +127,7 @@ def format_difference(metric: Metric, difference: float) -> str:
     if metric.kind != "perplexity":
         return f"{difference:+.3f}"
     change = relative_change(difference)
-    return f"{change:+.1%}" if change < 1 else f"{change:+,.0%}" if change < 1000 else f"x{change:.1e}"
+    return f"{change:+.1%}" if change < 1 else f"{change:+,.0%}" if change < 1e4 else f"x{change:.1e}"
 
 
 def format_estimate(metric: Metric, estimate: Estimate | str, interval: bool = True) -> str:

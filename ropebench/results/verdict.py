@@ -23,6 +23,9 @@ MIN_REFERENCE_ACCURACY = 0.1
 TIE_SHARE = 0.25
 # Each side of the verdict's intervals. Five looks at two tasks then give a false claim at most once in twenty.
 TAIL, TASKS_AT_TAIL, SAMPLES_AT_TAIL = 0.005, 2, 48
+# A rare document gains greatly from its far context. Samples that miss it agree too well on too high a loss, so on the
+# low side of a perplexity, documents are taken to differ by at least this many nats.
+LEAST_SPREAD_BELOW = 0.07
 MAX_FORECAST_CLUSTERS = 10_000
 
 
@@ -35,10 +38,22 @@ class Check:
     margin: float
     """The difference at which the setting stops working: above 0 for a loss, and below 0 for an accuracy."""
     tail: float
+    least_spread_below: float = 0
+
+    @property
+    def _below(self) -> Statistic:
+        """What sets the interval's low end."""
+        found = self.difference
+        floor = self.least_spread_below / math.sqrt(found.clusters) if found.error > 0 else 0
+        return replace(found, floor=max(found.floor, floor))
 
     @cached_property
     def change(self) -> Estimate:
-        return self.difference.interval(self.tail)
+        return self.difference.interval(self.tail)._replace(low=self._below.interval(self.tail).low)
+
+    @property
+    def _towards_margin(self) -> Statistic:
+        return self._below if self.difference.value > self.margin else self.difference
 
     @property
     def slack(self) -> float:
@@ -47,14 +62,14 @@ class Check:
 
     @cached_property
     def verdict(self) -> str:
-        half = self.change.high - self.change.value  # NaN, with no interval, passes neither test.
+        half = self._towards_margin.half_width(self.tail)  # NaN, with no interval, passes neither test.
         return WORKS if self.slack >= half else FAILS if -self.slack > half else UNDECIDED
 
     @property
     def clusters_needed(self) -> float:
         """With how many the interval would clear the margin, if the estimate and the spread stayed as they are."""
         clusters = self.difference.clusters + 1
-        while self.difference.half_width(self.tail, clusters) > abs(self.slack):
+        while self._towards_margin.half_width(self.tail, clusters) > abs(self.slack):
             if (clusters := math.ceil(1.1 * clusters)) > MAX_FORECAST_CLUSTERS:
                 return math.inf
         return clusters
@@ -129,7 +144,8 @@ class Verdict:
             difference = replace(difference, error=max(difference.error, distance.error))
         # More tasks, and more rounds of samples, are more chances of a false claim.
         chances = max(1, len(self.metrics) / TASKS_AT_TAIL) * max(1, difference.samples / SAMPLES_AT_TAIL)
-        return Check(metric, difference, margin, TAIL / chances)
+        is_skewed = metric.kind == "perplexity" and other is self.results.reference
+        return Check(metric, difference, margin, TAIL / chances, LEAST_SPREAD_BELOW if is_skewed else 0)
 
     def judge(self, cell: Cell) -> Judgement:
         if (key := (cell.setting, cell.length)) not in self._judged:
