@@ -12,7 +12,7 @@ ROPEBENCH = $(RUN) -m ropebench
 JOBS ?= 2
 SEEDS ?= 0 1 2
 
-.PHONY: sweep test test-newest test-servers test-llama-server compile-check gpu-check architectures published study searches benchmarks
+.PHONY: sweep test test-newest test-servers test-llama-server compile-check gpu-check architectures published study searches extensions benchmarks
 
 # Set up, run the default sweep, and draw it.
 sweep: $(VENV)/.installed
@@ -74,7 +74,7 @@ gpu-check:
 EIGHT_NEEDLES = --device cpu --samples 6 --targets 512 --needles 8
 published: $(VENV)/.installed
 	$(BIN)/ropebench sweep --device cpu --methods ntk,yarn --lengths 2k..32k --out $(PUBLISHED)/default
-	$(BIN)/ropebench sweep --device cpu --samples 13 --out $(PUBLISHED)/all-spans
+	$(BIN)/ropebench sweep --device cpu --lengths 2k..16k --span 32k --samples 13 --out $(PUBLISHED)/all-spans
 	$(BIN)/ropebench sweep --device cpu --lengths 2k..16k --samples 30 --out $(PUBLISHED)/all-spans-16k
 	$(BIN)/ropebench sweep --device cpu --methods yarn,rerope,self-extend,jet-long,dca,lampe,dpe --lengths 2k..16k \
 		--samples 6 --out $(PUBLISHED)/position-maps
@@ -112,6 +112,14 @@ searches: $(SETUP)
 		$(ROPEBENCH) search --length $${k}k $$shared > /dev/null || exit; \
 		$(ROPEBENCH) sweep --lengths $${k}k --methods yarn --factors $$((k / 2)),$$k,$$((2 * k)) $$shared || exit; \
 	done; done
+
+# The measurements of extend. Repeat it to resume. BOOKS is a folder of long texts.
+BOOKS ?= books
+extensions: $(if $(SETUP),$(VENV)/.installed-dev)
+	$(RUN) -m benchmarks.extend pythia-8k --books $(BOOKS) --seeds $(subst $() ,$(comma),$(SEEDS))
+	$(RUN) -m benchmarks.extend bundled-16k pythia-8k-unweighted smollm2-16k --books $(BOOKS)
+	$(RUN) -m benchmarks.extend pythia-16k pythia-32k --books $(BOOKS) --minutes 120
+	$(RUN) -m benchmarks.extend pythia-8k-full --books $(BOOKS) --minutes 90
 
 # Beside Transformers. Run nothing else meanwhile.
 benchmarks: $(if $(SETUP),$(VENV)/.installed-dev)

@@ -83,7 +83,7 @@ def test_a_full_disk_is_named_and_loses_no_finished_cell(cli, monkeypatch, write
     assert status == 2 and "No space left" in messages and "run/" in messages.splitlines()[-1]
     assert not list(Path("run").rglob("*.tmp"))
     kept = finished_sets("run")
-    assert len(kept) >= writes - 1
+    assert len(kept) >= writes - 2  # The header and the sample for `verify` come before any cell.
     pd.testing.assert_frame_equal(*(ropebench.sweep(**SMALL, out=out) for out in ("run", "whole")))
     assert kept.items() <= finished_sets("run").items()
 
