@@ -58,6 +58,10 @@ def test_its_interval_is_students_on_the_paired_differences():
     assert check.change[1:] == pytest.approx(stats.ttest_1samp(0.05 + 40 * NOISE, 0).confidence_interval(0.99))
 
 
+def test_a_difference_of_accuracies_stays_within_one():
+    assert judge(costing("yarn", 2048, 0, hits=[0, 64, 0, 64])).checks[1].change == (-0.5, -1, 1)
+
+
 def test_a_few_documents_that_agree_just_past_the_margin_do_not_fail_a_setting():
     judgement = judge(costing("yarn", 2048, 0.13))
     assert judgement.checks[0].change.low == pytest.approx(0.13 - stats.norm.ppf(0.995) * 0.07 / 2)

@@ -17,7 +17,7 @@ from ropebench.results.records import SERVED, Cell, Response
 from ropebench.rope.catalog import format_method
 from ropebench.rope.encoding import Encoding
 from ropebench.rope.settings import AS_PUBLISHED, CONTROLS, Setting
-from ropebench.tasks.needle import DEPTHS
+from ropebench.tasks.needle import DEPTHS, NeedleTask
 from ropebench.tasks.task import Task
 
 # By default the scored text is half of the shortest input, and there is a set of needles for so many of its tokens.
@@ -93,7 +93,8 @@ def plan_cells(
     shortest = min(reference, lengths[0])
     for task in tasks:
         if (needed := max(map(task.minimum_length, samples))) > shortest:
-            fix = "fewer --targets" if needed == task.targets + 1 else "fewer --needles, or other --tasks"
+            fix = "fewer --needles, or other --tasks" if isinstance(task, NeedleTask) else "other --tasks"
+            fix = "fewer --targets" if needed == task.targets + 1 else fix
             raise UsageError(
                 f"The {task.name} task needs {needed} tokens or more, not {shortest}. Use longer lengths or {fix}."
             )

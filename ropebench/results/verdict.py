@@ -49,7 +49,9 @@ class Check:
 
     @cached_property
     def change(self) -> Estimate:
-        return self.difference.interval(self.tail)._replace(low=self._below.interval(self.tail).low)
+        low, high = self._below.interval(self.tail).low, self.difference.interval(self.tail).high
+        limit = 1 if self.metric.kind == "accuracy" else math.inf
+        return Estimate(self.difference.value, max(low, -limit), min(high, limit))
 
     @property
     def _towards_margin(self) -> Statistic:
