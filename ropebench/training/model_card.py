@@ -11,7 +11,7 @@ from ropebench.files import read_json, write_atomically
 from ropebench.options import format_length
 from ropebench.results import summary
 from ropebench.results.model_results import open_results
-from ropebench.results.records import Cell
+from ropebench.results.records import PUBLISHED, Cell
 from ropebench.results.training import TRAINING
 from ropebench.results.verdict import FAILS, NOT_MEASURED, UNDECIDED, WORKS, Verdict
 from ropebench.tables import Block, Code, Section, markdown
@@ -42,9 +42,10 @@ def _findings(verdict: Verdict, length: int) -> Iterator[Block]:
     short = format_length(results.info.reference_length)
     yield f"Against the original at {short}, on held-out text, the extended model {_judged(verdict, extended)}"
     if untrained:
+        name = "the model as published" if untrained.setting == PUBLISHED else untrained.setting
         better = verdict.best([extended, untrained]) is extended and not verdict.tied(extended, untrained)
         yield (
-            f"It {'ranks above' if better else 'is no better than'} {untrained.setting}, the best measured setting "
+            f"It {'ranks above' if better else 'is no better than'} {name}, the best measured setting "
             f"that needs no training, which {_judged(verdict, untrained)}"
         )
     cells = (cell for cell in (results.reference, untrained, extended) if cell)
