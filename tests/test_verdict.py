@@ -14,6 +14,7 @@ from scipy import stats
 
 import ropebench
 from ropebench import UsageError, tables
+from ropebench.factor_search import screening
 from ropebench.report.recommendation import working_lines
 from ropebench.results import summary
 from ropebench.results.model_results import open_results
@@ -56,6 +57,13 @@ def test_the_verdict_and_its_reason(nats, noise, hits, expected, reason):
 def test_its_interval_is_students_on_the_paired_differences():
     (check, _) = judge(costing("yarn", 2048, 0.05, 40)).checks
     assert check.change[1:] == pytest.approx(stats.ttest_1samp(0.05 + 40 * NOISE, 0).confidence_interval(0.99))
+
+
+def test_recommend_also_confirms_the_setting_furthest_inside_its_margins():
+    cells = costing("ntk", 2048, 0.08, nll=0.1), costing("yarn", 2048, 0.02, nll=0.2, hits=62)
+    judged = verdict(REFERENCE, *cells, costing("linear", 2048, 0, nll=0.3, hits=54))
+    ranked = judged.rank(judged.results.at(2048))
+    assert (ranked[0].setting, screening.safest(judged, ranked).setting) == ("ntk", "yarn")
 
 
 def test_a_difference_of_accuracies_stays_within_one():

@@ -96,7 +96,7 @@ def candidates(context: SearchContext, engine: str | None) -> dict[str, Candidat
 def screen(
     context: SearchContext, field: dict[str, Candidate], deadline: float
 ) -> tuple[dict[str, Candidate], list[Screened]]:
-    """The best candidate for each role, and what became of every one. The passes are kept in a run of their own."""
+    """The best and the safest candidate of each role, and what became of all. The passes get a run of their own."""
     backend, samples, config = context.backend, context.splits.validation, context.config
     room = reference_length(context.model, context.length) - 2 * config.needles * RUN
     config = evolve(config, targets=max(1, min(config.targets, room) // 2))
@@ -110,11 +110,25 @@ def screen(
     ranked, screened = [], []
     for verdict in map(Verdict, model_results(folder.run)):
         ranked = [cell for cells in _by_round(verdict, field, context.length) for cell in cells]
-    leaders = {role: field[cells[0].setting] for role, cells in _by_role(field, ranked).items()}
+    leaders = dict[str, Candidate]()
+    for role, cells in _by_role(field, ranked).items():
+        leaders |= {role: field[cells[0].setting], f"safest {role}": field[safest(verdict, cells).setting]}
     for cell in ranked:
         changes = {metric.name: changed(verdict, metric, cell) for metric in verdict.results.judged}
         screened.append(Screened(cell.setting, _samples(cell), changes, field[cell.setting] in leaders.values()))
     return leaders, screened
+
+
+def safest(verdict: Verdict, ranked: list[Cell]) -> Cell:
+    """Of those that got as far as the first, the one furthest inside its nearest margin.
+
+    The first in rank may owe its place to retrieval, with a perplexity too near the margin to be shown to work.
+    """
+
+    def room(cell: Cell) -> float:
+        return min((check.slack / abs(check.margin) for check in verdict.judge(cell).checks if check.margin), default=0)
+
+    return max((cell for cell in ranked if _samples(cell) == _samples(ranked[0])), key=room)
 
 
 def _samples(cell: Cell) -> int:
