@@ -22,7 +22,7 @@ from ropebench.kernel_bench.measure import matmul_rate
 from ropebench.models.loading import ModelOptions, open_model
 from ropebench.options import format_length, parse_lengths
 
-TARGETS, REPEATS = 512, 2
+TARGETS, REPEATS = 512, 4
 
 
 def operations(model: Any, length: int) -> float:

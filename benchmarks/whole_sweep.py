@@ -30,12 +30,16 @@ def samples_for_the_claims(results: Any) -> int:
     from ropebench.files import evolve
     from ropebench.results.verdict import UNDECIDED, Verdict
 
-    def verdict(cell: Any, count: int | None) -> str:
-        first = evolve(cell, results={task: its[:count] for task, its in cell.results.items()})
-        return Verdict(replace(results)).judge(first).verdict
+    def first(cell: Any, count: int | None) -> Any:
+        return evolve(cell, results={task: its[:count] for task, its in cell.results.items()})
 
-    claims = [(cell, claim) for cell in results.cells if (claim := verdict(cell, None)) != UNDECIDED]
-    return next(count for count in itertools.count(1) if all(verdict(cell, count) == claim for cell, claim in claims))
+    def claims(count: int | None) -> set[tuple[str, int, str]]:
+        settings = {name: {n: first(c, count) for n, c in cells.items()} for name, cells in results.settings.items()}
+        judged = Verdict(replace(results, settings=settings))
+        found = ((cell.setting, cell.length, judged.judge(cell).verdict) for cell in judged.results.cells)
+        return {claim for claim in found if claim[2] != UNDECIDED}
+
+    return next(count for count in itertools.count(1) if claims(count) >= claims(None))
 
 
 def write_job(options: dict[str, Any], folder: Path) -> tuple[str, float, int]:
