@@ -75,6 +75,7 @@ EIGHT_NEEDLES = --device cpu --samples 6 --targets 512 --needles 8
 published: $(VENV)/.installed
 	$(BIN)/ropebench sweep --device cpu --methods ntk,yarn --lengths 2k..32k --out $(PUBLISHED)/default
 	$(BIN)/ropebench sweep --device cpu --lengths 2k..16k --span 32k --samples 13 --out $(PUBLISHED)/all-spans
+	$(BIN)/ropebench sweep --device cpu --methods yarn --tasks text --lengths 32k --samples 13 --out $(PUBLISHED)/all-spans
 	$(BIN)/ropebench sweep --device cpu --lengths 2k..16k --samples 30 --out $(PUBLISHED)/all-spans-16k
 	$(BIN)/ropebench sweep --device cpu --methods yarn,rerope,self-extend,jet-long,dca,lampe,dpe --lengths 2k..16k \
 		--samples 6 --out $(PUBLISHED)/position-maps
