@@ -76,7 +76,11 @@ def test_its_search_is_repeated_with_the_same_table_and_exports(passes):
     result = ropebench.search(**SEARCH, corpus="books", device="cpu", out=copy("search"))
     old, new = (json.loads(path.read_text()) for path in (RELEASED / "search" / "best.json", result.table))
     assert new["long_factor"] == pytest.approx(old["long_factor"], rel=1e-3)
-    assert new.keys() == old.keys() and passes == []
+    assert new.keys() == old.keys()
+    # Format 1's journal holds only hashes of unrounded frequencies, whose last bits differ between processors.
+    run = load_run(RELEASED / "search")
+    frequencies = tuple(run.header.models["bundled"].geometry.frequencies)
+    assert (passes == []) == (frequencies == run.cells["bundled", "none", 256].encoding.frequencies)
     assert json.loads(ropebench.export(result.table, 512, "transformers").text)["rope_parameters"]["long_factor"]
 
 
