@@ -17,6 +17,7 @@ from typing import IO, Any
 
 from ropebench.data.text_files import File, NotText
 from ropebench.errors import UsageError
+from ropebench.outputs import MANIFEST
 
 # Is told why a file or folder was left out.
 Skip = Callable[[UsageError], None]
@@ -29,7 +30,6 @@ ABOUT_THE_CORPUS = re.compile(
     r"(\.(md|markdown|txt|rst|cff|json|ya?ml))?",
     re.IGNORECASE,
 )
-MANIFEST = ".ropebench.json"
 # Folders from before the manifest are known by their files: a run, a checkpoint, `decay` and `kernel-bench`.
 OUTPUT_MARKS = (
     {"run.json", "cells"},

@@ -76,7 +76,7 @@ def verify(
     found = _match(served, expected, allowed)
     if found.kind not in ("same", "other") and (missing := expected.missing_neighbours()):
         if diagnose or expected.is_cheap:
-            log(f"Computing {len(missing)} likely settings from the weights. The run folder will keep them.")
+            log(f"Computing {len(missing)} likely settings from the weights. They will be kept.")
             expected.compute(missing)
             found, missing = _match(served, expected, allowed), []
     else:

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from ropebench import outputs
 from ropebench.data.samples import Sample
 from ropebench.errors import UsageError
-from ropebench.evaluation.folder import RunFolder
+from ropebench.evaluation.folder import RunFolder, describe_model
 from ropebench.evaluation.plan import default_targets, plan_cells
 from ropebench.evaluation.prepare import DataOptions, Prepared, prepare
 from ropebench.evaluation.rounds import FIRST_ROUND, Budget, measure
@@ -24,7 +24,7 @@ from ropebench.models.local import LocalBackend
 from ropebench.models.model import Model
 from ropebench.options import parse_length
 from ropebench.results.model_results import ModelResults, model_results
-from ropebench.results.records import BEST, RECOMMEND, SEARCH, RunConfig
+from ropebench.results.records import BEST, RECOMMEND, SEARCH, ModelInfo, RunConfig
 from ropebench.rope.settings import Setting
 from ropebench.tasks.catalog import parse_tasks
 from ropebench.tasks.task import Task
@@ -77,6 +77,10 @@ class SearchContext:
     @property
     def length(self) -> int:
         return self.objective.length
+
+    @cached_property
+    def info(self) -> ModelInfo:
+        return describe_model(self.model, self.splits.validation)
 
     def measure(self, settings: list[Setting], lengths: list[int], budget: Budget) -> None:
         """Sweep on the test set."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from ropebench.data.samples import Sample
 from ropebench.engines.formats import written
-from ropebench.evaluation.folder import RunFolder, describe_model
+from ropebench.evaluation.folder import RunFolder
 from ropebench.evaluation.plan import plan_cell, plan_cells, reference_length
 from ropebench.evaluation.rounds import Budget, measure
 from ropebench.factor_search.context import SearchContext
@@ -73,7 +73,7 @@ class Screen(NeedleTask):
 
 def engines_for(context: SearchContext, setting: Setting) -> set[str]:
     cell = plan_cell(context.model, setting, context.length, reference_length(context.model, context.length))
-    return set(written(describe_model(context.model, context.splits.validation), cell))
+    return set(written(context.info, cell))
 
 
 def candidates(context: SearchContext, engine: str | None) -> dict[str, Candidate]:

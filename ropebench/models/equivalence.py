@@ -9,14 +9,15 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from ropebench.errors import UsageError, is_out_of_memory
+from ropebench.errors import UsageError
 from ropebench.kernels.inputs import Placement
 from ropebench.models import probing
 from ropebench.models.adapter import Adapter, OurAttention, OwnAttention
 from ropebench.models.caches import ModelCache
+from ropebench.models.checks import Unsupported, failure_means, row_errors
 from ropebench.models.chunking import activation_checkpoint, chunked
-from ropebench.models.configs import HFConfig, one_line
-from ropebench.models.hooks import IMPLEMENTATION, HookedModel, Unsupported, watching
+from ropebench.models.configs import HFConfig
+from ropebench.models.hooks import IMPLEMENTATION, HookedModel, watching
 from ropebench.models.precision import in_float32, stays_quantized
 from ropebench.rope.encoding import Encoding
 
@@ -41,14 +42,14 @@ def adapt(model: Any, resolved: HFConfig, tokens: Tensor, name: str) -> Adapter:
     own_implementation = resolved.text._attn_implementation or model.config._attn_implementation
     try:
         with nullcontext() if quantized else in_float32(model):
-            with _failing("fails in Transformers itself"), watching(model) as calls, _token_wise(model) as mlps:
+            with failure_means("fails in Transformers itself"), watching(model) as calls, _token_wise(model) as mlps:
                 expected = model(input_ids=tokens, use_cache=False).logits[0].float()
             if len(expected) != tokens.shape[1]:
                 raise Unsupported("is not a causal language model: it does not predict a token after each one")
             if not expected.isfinite().all():
                 raise Unsupported("gives logits that are not finite in Transformers itself")
             check = _Check(tokens, expected, QUANTIZED_TOLERANCE if quantized else TOLERANCE)
-            with _failing("has a rotary module of a kind that cannot be set"):
+            with failure_means("has a rotary module of a kind that cannot be set"):
                 hooked = HookedModel(model, resolved, calls)
             reasons = []
             for body in hooked.bodies:  # Gemma 4's wrapper makes masks that cannot be read past the input.
@@ -69,7 +70,7 @@ def _with_our_attention(hooked: HookedModel, check: "_Check", mlps: list[nn.Modu
     indexed = any("Indexer" in type(module).__name__ for module in hooked.body.modules())
     if indexed or any(word in kind for kind in kinds for word in SPARSE_KINDS):
         raise Unsupported(probing.SELECTS_KEYS)
-    with _failing("does not leave its attention to Transformers' attention interface"):
+    with failure_means("does not leave its attention to Transformers' attention interface"):
         calls = probing.probe(hooked, check.tokens)
         if not any(layer.rope is hooked.resolved.swept for _, layer in calls):
             raise Unsupported("rotates nothing that reaches Transformers' attention interface")
@@ -103,16 +104,6 @@ def _checkpointed(forward: Callable[..., Any], *args: Any, **options: Any) -> An
 
 
 @contextmanager
-def _failing(reason: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # Architectures fail in ways of their own.
-        if isinstance(error, Unsupported) or is_out_of_memory(error):
-            raise
-        raise Unsupported(f"{reason} ({type(error).__name__}: {one_line(error)})") from error
-
-
-@contextmanager
 def _token_wise(model: nn.Module) -> Iterator[list[nn.Module]]:
     """Collect the MLPs that treat each token alone, and so can run a few at a time. One of each class is tried."""
     found, tried = list[nn.Module](), dict[type, bool]()
@@ -142,10 +133,9 @@ class _Check:
         return Placement(adapter.resolved.swept.encoding(CHECKED_TOKENS), CHECKED_TOKENS, self.tokens.device)
 
     def _agrees(self, logits: Tensor, stop: int) -> bool:
-        """By the median token, since rounding alone can send one to another expert. Only a row's spread counts."""
-        logits, expected = logits.to(self.expected), self.expected[stop - len(logits) : stop]
-        ours, theirs = (x - x.mean(-1, keepdim=True) for x in (logits, expected))
-        return bool(((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1)).median() <= self.tolerance)
+        """By the median token."""
+        errors = row_errors(logits.to(self.expected), self.expected[stop - len(logits) : stop])
+        return bool(errors.median() <= self.tolerance)
 
     def whole(self, adapter: Adapter) -> bool:
         states = adapter(self.tokens, CHECKED_STEPS[1], self._placement(adapter), "reference", ())
@@ -156,7 +146,7 @@ class _Check:
         prefix, several, *singles = self.tokens.split(CHECKED_STEPS, 1)
         placement, cache = self._placement(adapter), ModelCache(1, CHECKED_TOKENS)
         try:
-            with _failing("cannot decode"):
+            with failure_means("cannot decode"):
                 adapter(prefix, 1, placement, "reference", cache)
                 cache = cache.branch(2)
                 together, *alone = (

@@ -19,14 +19,11 @@ from transformers import AttentionInterface
 
 from ropebench.kernels import dispatch
 from ropebench.models import rotary_modules
+from ropebench.models.checks import Unsupported
 from ropebench.models.configs import HFConfig
 from ropebench.rope.config import RopeConfig, same_in_float32
 
 IMPLEMENTATION = "ropebench"
-
-
-class Unsupported(Exception):
-    """The message completes the sentence "It ..."."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,7 +17,8 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from ropebench.kernels import dispatch
 from ropebench.kernels.rotation import LAYOUTS, Angles, rotate
-from ropebench.models.hooks import Answers, HookedModel, Table, Unsupported, attention_interface
+from ropebench.models.checks import Unsupported
+from ropebench.models.hooks import Answers, HookedModel, Table, attention_interface
 from ropebench.rope.config import RopeConfig
 
 PROBING = "ropebench_probe"

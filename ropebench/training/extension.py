@@ -22,6 +22,7 @@ from ropebench.errors import UsageError
 from ropebench.evaluation.prepare import DataOptions, prepare
 from ropebench.files import write_json
 from ropebench.models import configs, hardware, memory, sources
+from ropebench.models.checks import Unsupported
 from ropebench.models.loading import ModelOptions, describe_model
 from ropebench.models.model import Model
 from ropebench.options import format_length
@@ -32,7 +33,7 @@ from ropebench.training import extended_folder
 from ropebench.training.distillation import WARM_UP_STEPS, Budget, Distillation
 from ropebench.training.scalings import SCALINGS, starting_points, with_table
 from ropebench.training.short_inputs import MIN_SIZE, SCORED_SHARE, SIZE
-from ropebench.training.student import Unsupported, check_architecture, load_student, needed_bytes
+from ropebench.training.student import check_architecture, load_student, needed_bytes
 from ropebench.training.trainer import SNAPSHOT, Diverged, Trainer
 
 # Training needs little text, and the verdict needs many documents.
@@ -183,4 +184,5 @@ def _refusing(model: Model) -> Iterator[None]:
     try:
         yield
     except Unsupported as reason:
-        raise UsageError(f"{model.name} ({model.config.model_type}) cannot be extended. It {reason}") from None
+        sentence = f"It {str(reason).removesuffix('.')}."
+        raise UsageError(f"{model.name} ({model.config.model_type}) cannot be extended. {sentence}") from None

@@ -15,9 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ropebench.errors import is_out_of_memory, require
+from ropebench.errors import require
 from ropebench.kernels.matmul import Linear
 from ropebench.models import configs, rotary_modules
+from ropebench.models.checks import Unsupported, failure_means, row_errors
 from ropebench.models.configs import HFConfig
 from ropebench.models.rotary_modules import TableFormat
 from ropebench.rope.config import RopeConfig
@@ -33,10 +34,6 @@ LOGIT_COPIES = 3
 CHECKED_TOKENS = 48
 # Of the logits' spread. A wrong table or an ignored mask gives far more.
 TOLERANCES = {torch.float32: 2e-3, torch.bfloat16: 0.08}
-
-
-class Unsupported(Exception):
-    """The message completes the sentence "It ..."."""
 
 
 class Table(nn.Module):
@@ -139,7 +136,7 @@ def load_student(
     kept = torch.arange(0, CHECKED_TOKENS, 2, device=device)
     visible = torch.eye(CHECKED_TOKENS, dtype=torch.bool, device=device)
     visible[:, kept] = True
-    with torch.no_grad(), _failure_means(f"does not run in Transformers with {rope.kind} RoPE"):
+    with torch.no_grad(), failure_means(f"does not run in Transformers with {rope.kind} RoPE"):
         scaled = _load(folder, _state(copy.deepcopy(config), rope), device, dtype)
         options = {"position_ids": positions[None, kept], "attention_mask": torch.ones_like(kept)[None]}
         expected = _logits(scaled, tokens[kept], kept // 2, **options)
@@ -147,9 +144,10 @@ def load_student(
 
     model = _load(folder, config, device, dtype)
     table = Table(rope.encoding(rope.claimed_length)).to(device)
-    with torch.no_grad(), _failure_means("does not run with our cos, sin and attention mask"):
+    with torch.no_grad(), failure_means("does not run with our cos, sin and attention mask"):
         student = Student(_with_adapter(model, generator), table, rotary_modules.read(rotary, None, CHECKED_TOKENS)[1])
-        difference = _difference(student(tokens, positions, visible.tril().float().log(), kept), expected)
+        logits = student(tokens, positions, visible.tril().float().log(), kept)
+        difference = row_errors(logits, expected).nan_to_num(math.inf).median().item()
     if not difference <= TOLERANCES[dtype]:
         advice = "" if dtype == torch.float32 else " Try --dtype float32."
         raise Unsupported(
@@ -157,16 +155,6 @@ def load_student(
             f"{difference:.1e} of their spread.{advice}"
         )
     return student
-
-
-@contextmanager
-def _failure_means(meaning: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # Each architecture fails in its own way.
-        if isinstance(error, Unsupported) or is_out_of_memory(error):
-            raise
-        raise Unsupported(f"{meaning} ({type(error).__name__}: {configs.one_line(error)}).") from error
 
 
 def _state(config: Any, rope: RopeConfig) -> Any:
@@ -221,9 +209,3 @@ def _rotary_modules_returning(model: nn.Module, tables: object) -> Iterator[None
 
 def _logits(model: Any, tokens: Tensor, rows: Tensor, **options: Tensor) -> Tensor:
     return model(input_ids=tokens[None], logits_to_keep=rows, use_cache=False, **options).logits[0].float()
-
-
-def _difference(logits: Tensor, expected: Tensor) -> float:
-    """Of the median row, since rounding can send a token to another expert, and relative to that row's spread."""
-    ours, theirs = (x - x.mean(-1, keepdim=True) for x in (logits, expected))
-    return ((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1)).nan_to_num(math.inf).median().item()
