@@ -7,6 +7,7 @@ The exit status is 1 if a type is measured wrongly or gives a traceback, or if f
 
 import argparse
 import csv
+import gc
 import json
 import math
 import sys
@@ -78,6 +79,7 @@ def table_gradient(backend: LocalBackend, tokens: np.ndarray) -> torch.Tensor:
 def peak_bytes(backend: LocalBackend, length: int, gradients: bool) -> int:
     """The most that PyTorch holds at once during one pass, beyond the weights."""
     tokens = np.random.default_rng(0).integers(tiny_models.VOCABULARY, size=length)
+    gc.collect()  # Garbage that was freed inside the profile would lower the peak.
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         if gradients:
             table_gradient(backend, tokens)

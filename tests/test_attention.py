@@ -13,7 +13,7 @@ from ropebench import Encoding, Geometry, KVCache, Placement, UsageError, alibi,
 from ropebench.kernel_bench.measure import _peak_bytes
 from ropebench.kernels import attention_pytorch, dispatch
 from ropebench.kernels.attention import _triton_agrees
-from ropebench.kernels.inputs import AttentionInputs
+from ropebench.kernels.inputs import AttentionInputs, Gaps
 
 pytestmark = pytest.mark.kernels
 kernels = pytest.mark.parametrize("kernel", KERNELS)
@@ -348,6 +348,22 @@ def test_autos_quick_check_passes_the_kernel_and_reaches_its_far_bands(monkeypat
 
 
 @oracle.needs_triton
+@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("queries", [300, 70])
+def test_an_input_with_gaps_keeps_its_positions_and_weighs_its_keys(kernel, queries):
+    q, k, v = (randn(1, heads, 300, 32, seed=n).requires_grad_() for n, heads in enumerate((4, 2, 2)))
+    positions, bias, speeds = torch.arange(300) ** 2, randn(300, 300, seed=3), oracle.frequencies(32)
+    placement = Placement(Encoding(tuple(speeds.tolist())), 300, DEVICE, gaps=Gaps(positions, bias))
+    mask = bias.double().masked_fill(torch.ones_like(bias).triu(1) > 0, -torch.inf)
+    rotated = (oracle.rotate(x, positions, speeds) for x in (q, k))
+    truth = torch.nn.functional.scaled_dot_product_attention(*rotated, v.double(), mask, enable_gqa=True)
+    truth, ours = truth[:, :, -queries:], attention(q[:, :, -queries:], k, v, placement, kernel=kernel)
+    with torch.no_grad():
+        assert relative_error(attention(q[:, :, -queries:], k, v, placement, kernel=kernel), truth) < 1e-5
+    for got, expected in zip(*(torch.autograd.grad(x.square().sum(), (q, k, v)) for x in (ours, truth)), strict=True):
+        assert relative_error(got, expected) < 1e-4
+
+
 def test_the_kernels_that_ran_are_recorded():
     for kernel, expected in [
         ("fused", {"rotation:triton", "attention:triton"}),

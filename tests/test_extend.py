@@ -3,7 +3,6 @@ import math
 import shlex
 import shutil
 import signal
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -26,9 +25,9 @@ from ropebench.results.records import load_run
 from ropebench.rope.config import RopeConfig, same_table
 from ropebench.rope.scaling import Yarn
 from ropebench.training import model_card, student, trainer
-from ropebench.training.distillation import Budget, Distillation, weighted_kl
+from ropebench.training.distillation import Budget, Distillation, default_steps, weighted_kl
+from ropebench.training.drills import draw_drill
 from ropebench.training.scalings import starting_points, with_table
-from ropebench.training.short_inputs import draw_short_input
 
 CPU = torch.device("cpu")
 # The bundled model, taken to be trained at 320.
@@ -67,20 +66,19 @@ def extended(tmp_path_factory, books):
 @given(st.integers(128, 1024), st.integers(0, 5000), st.integers(0, 99))
 def test_a_short_input_is_real_text_at_its_true_positions_with_runs_to_copy(size, dropped, seed):
     span, rng = size + dropped, np.random.default_rng(seed)
-    short = draw_short_input(rng, 100_000 + np.arange(span), size, span, bos=7)
+    short = draw_drill(rng, 100_000 + np.arange(span), size, span, bos=7)
     tokens, positions, end = short.tokens, short.positions, short.repeat_rows[0]
     assert (tokens[0], positions[0], positions[-1]) == (7, 0, span - 1)
     assert (np.diff(positions) > 0).all()
-    text = np.flatnonzero(~short.unique[:end])
-    assert (tokens[text] == 100_000 + positions[text]).all()
+    text = np.flatnonzero(~short.planted[:end])
+    assert (tokens[text[1:]] == 100_000 + positions[text[1:]]).all()
     assert len(set(short.text_rows) & set(text)) == size // 4
-    planted = {tuple(tokens[at : at + 2]) for at in np.flatnonzero(short.unique)}
+    planted = {tuple(tokens[at : at + 2]) for at in np.flatnonzero(short.planted)}
     assert all(tuple(tokens[row : row + 2]) in planted for row in short.repeat_rows)
 
-    # If no token stood only for itself, a query would see just as many keys as in the long input.
-    keys = np.exp(replace(short, unique=np.zeros(size, dtype=bool)).attention_bias()).sum(1)
-    np.testing.assert_allclose(keys, positions + 1, rtol=1e-5)
-    assert short.attention_bias()[:, short.unique].max() == 0
+    # A query sees just as many keys as in the long input.
+    np.testing.assert_allclose(np.exp(short.attention_bias()).sum(1), positions + 1, rtol=1e-5)
+    assert short.attention_bias()[:, short.planted | (positions < 4)].max() == 0
 
 
 @torch.no_grad()
@@ -95,7 +93,7 @@ def test_the_key_weights_make_a_short_inputs_attention_more_like_the_long_ones(b
     errors = np.zeros(2)
     for seed, sample in enumerate(default_samples(bundled, span, 2)):
         short, long = (
-            draw_short_input(np.random.default_rng(seed), sample.tokens, size, span, None),
+            draw_drill(np.random.default_rng(seed), sample.tokens, size, span, None),
             sample.tokens.copy(),
         )
         long[short.positions] = short.tokens
@@ -147,6 +145,10 @@ def test_training_starts_from_yarn_and_keeps_the_scaling_that_a_model_ships_with
     linear = RopeConfig({"rope_type": "linear", "rope_theta": 1e4, "factor": 4}, 64, 2048, 8192)
     (table,) = starting_points(linear, linear.geometry, 16384)
     assert np.array(table.parameters["long_factor"])[[0, -1]] == pytest.approx([4, 8])
+
+
+def test_the_default_steps_grow_with_the_factor_up_to_a_limit():
+    assert [default_steps(factor) for factor in (1.5, 4, 8, 16, 512)] == [345, 345, 1380, 5520, 5520]
 
 
 def test_the_learning_rate_falls_to_zero_as_either_the_steps_or_the_seconds_run_out():

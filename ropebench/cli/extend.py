@@ -22,7 +22,9 @@ def extend(
     minutes: Annotated[
         float | None, option("M", "Train for about two thirds of this time, and check in the rest.", "no limit")
     ] = None,
-    steps: Annotated[int | None, option("N", "Training steps.", "345, or as many as --minutes allows")] = None,
+    steps: Annotated[
+        int | None, option("N", "Training steps.", "345 or more by --length, or what --minutes allows")
+    ] = None,
     engine: Annotated[
         str, option("NAME", "Train under a scaling that this runs: transformers, vllm, sglang, llama.cpp or gguf.")
     ] = "transformers",

@@ -11,7 +11,6 @@ from ropebench.evaluation.folder import RunFolder
 from ropebench.evaluation.plan import plan_cell, plan_cells, reference_length
 from ropebench.evaluation.rounds import Budget, measure
 from ropebench.factor_search.context import SearchContext
-from ropebench.factor_search.search import at_multiples
 from ropebench.files import evolve
 from ropebench.models.backend import Probe, Request
 from ropebench.results.model_results import model_results
@@ -69,6 +68,14 @@ class Screen(NeedleTask):
             "retrieval": (response.hits[1], answers),
             "retrieval_nll": (needles, answers),
         }
+
+
+def at_multiples(context: SearchContext, setting: Setting, multiples: tuple[int, ...]) -> list[Setting]:
+    """The setting at fixed factors, as a server runs it."""
+    if not setting.method.takes_factor or setting.method.source():
+        return [setting]
+    ratio = max(1, context.length / context.model.geometry.trained_length)
+    return [replace(setting, factor=ratio * multiple) for multiple in multiples]
 
 
 def engines_for(context: SearchContext, setting: Setting) -> set[str]:

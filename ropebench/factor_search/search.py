@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import pandas as pd
@@ -12,6 +12,7 @@ from ropebench.evaluation.prepare import DataOptions
 from ropebench.evaluation.rounds import Budget
 from ropebench.factor_search.context import SearchContext, SearchOptions, open_context
 from ropebench.factor_search.refine import refine
+from ropebench.factor_search.screening import TABLE, at_multiples, candidates
 from ropebench.factor_search.strategies import DOCUMENTS, STRATEGIES
 from ropebench.models.loading import ModelOptions
 from ropebench.options import Listed, as_argument, format_length
@@ -25,6 +26,10 @@ from ropebench.terminal import log
 MIN_BUDGET, MAX_BUDGET = 2 * DOCUMENTS, 10**6
 # Times length / trained length.
 FACTOR_MULTIPLES = (1, 2, 4)
+# What `--factors` applies to if `--start` is not given.
+FORMULAS = "yarn,ntk"
+# After one validation sample, so many starting points get the others.
+KEPT_STARTS = 6
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,7 @@ def search(
     pack: bool = False,
     strategy: str = "gradient",
     budget: int = 160,
-    start: Listed = "yarn,ntk",
+    start: Listed | None = None,
     factors: Listed | None = None,
     vary: str = "all",
     samples: int = 6,
@@ -66,7 +71,7 @@ def search(
     )
     if not MIN_BUDGET <= budget <= MAX_BUDGET:
         raise UsageError(f"--budget must be from {MIN_BUDGET} to {MAX_BUDGET:,} forward passes, not {budget}.")
-    starts = parse_settings(start, None, "auto" if factors is None else factors)
+    starts = parse_settings(FORMULAS if start is None else start, None, "auto" if factors is None else factors)
     for setting in starts:
         if isinstance(setting.method, TwoWindow | Crop) or setting.method.logn:
             raise _not_a_table(setting)
@@ -74,9 +79,13 @@ def search(
     data = DataOptions(corpus=corpus, field=field, encoding=encoding, pack=pack, samples=samples, seed=seed)
     options = SearchOptions(length=length, model=model, run_with=run_with, data=data, out=out)
     settings = {"strategy": strategy, "budget": budget, "start": [s.label for s in starts], "vary": vary}
+    if start is None and factors is None:
+        settings["start"] = "screened"
     with open_context("search", options, settings | {"choice of factors": factors is None}, starts) as context:
-        if factors is None:
-            starts = [each for setting in starts for each in at_multiples(context, setting)]
+        if start is None and factors is None:
+            starts = [each.setting for each in candidates(context, None).values() if TABLE in each.roles]
+        elif factors is None:
+            starts = [each for setting in starts for each in at_multiples(context, setting, FACTOR_MULTIPLES)]
         first = _best_start(context, starts)
         log(f"Starting from {first.label}.")
         refinement = refine(context, first, strategy, budget, vary == "all")
@@ -94,16 +103,6 @@ def search(
     return SearchResult(table, improved, context.run.summary, [shlex.join(["ropebench", *words]) for words in commands])
 
 
-def at_multiples(
-    context: SearchContext, setting: Setting, multiples: tuple[int, ...] = FACTOR_MULTIPLES
-) -> list[Setting]:
-    """The setting at fixed factors, as a server runs it."""
-    if not setting.method.takes_factor or setting.method.source():
-        return [setting]
-    ratio = max(1, context.length / context.model.geometry.trained_length)
-    return [replace(setting, factor=ratio * multiple) for multiple in multiples]
-
-
 def _not_a_table(setting: Setting) -> UsageError:
     return UsageError(f"--start {setting.label} is not a table of frequencies. Start from one such as yarn.")
 
@@ -113,7 +112,9 @@ def _best_start(context: SearchContext, starts: list[Setting]) -> Setting:
     for setting, table in tables.items():
         if not table.is_table or min(table.frequencies) <= 0:
             raise _not_a_table(setting)
-    with context.objective.progress(len(tables) * len(context.splits.validation), "choosing a start"):
-        return min(
-            tables, key=lambda setting: context.objective.losses(tables[setting], context.splits.validation).total
-        )
+    objective, samples, ranked = context.objective, context.splits.validation, list(tables)
+    for some in (samples[:1], samples):
+        with objective.progress(len(ranked) * len(some), "choosing a start"):
+            losses = {setting: objective.short_losses(tables[setting], some).total for setting in ranked}
+        ranked = sorted(ranked, key=losses.__getitem__)[:KEPT_STARTS]
+    return ranked[0]

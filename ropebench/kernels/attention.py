@@ -140,7 +140,7 @@ def choose(inputs: AttentionInputs) -> str:
     """The name of the backend that these inputs take."""
     q = inputs.q
     # The attention kernels have no backward pass: training pairs the fused rotation with PyTorch's attention.
-    if not dispatch.may_fuse(inputs.kernel, q.device, q.dtype) or inputs.needs_grad:
+    if not dispatch.may_fuse(inputs.kernel, q.device, q.dtype) or inputs.needs_grad or inputs.placement.gaps:
         return _pytorch_backend(inputs)
     if inputs.kernel == "fused":
         return "triton"

@@ -100,7 +100,9 @@ def _tiles(inputs: AttentionInputs) -> "_Tiles":
     cpu_block = MIN_BLOCK if inputs.needs_grad and keys < 2 * CPU_BLOCK else CPU_BLOCK
     sinks = None if inputs.sinks is None else inputs.sinks.to(wide).repeat(len(inputs.q))[:, None, None]
     block = cpu_block if inputs.q.is_cpu else dispatch.size(GPU_BLOCK)
-    return _Tiles(q, k, flat(v), sinks, inputs.edges(), slopes, reach, inputs.softcap, block)
+    gaps = inputs.placement.gaps
+    bias = gaps.bias[keys - q[0].shape[1] :].to(v.device, wide) if gaps else None
+    return _Tiles(q, k, flat(v), sinks, inputs.edges(), bias, slopes, reach, inputs.softcap, block)
 
 
 @dataclass
@@ -116,6 +118,7 @@ class _Tiles:
     v: Tensor
     sinks: Tensor | None
     edges: Tensor
+    bias: Tensor | None
     slopes: Tensor | None
     reach: Tensor
     softcap: float | None
@@ -168,9 +171,11 @@ class _Tiles:
                 torch.where(mask, part, scores[..., first:], out=scores[..., first:])
         return scores.tanh_().mul_(self.softcap) if self.softcap else scores
 
-    def mask_(self, scores: Tensor, heads: slice, edges: Edges) -> Tensor:
-        """Add ALiBi's penalty, and minus infinity for each key that its query cannot see."""
+    def mask_(self, scores: Tensor, heads: slice, rows: slice, keys: slice, edges: Edges) -> Tensor:
+        """Add any bias, ALiBi's penalty, and minus infinity for each key that its query cannot see."""
         starts, stops, width, bias = edges[-1], edges[0], scores.shape[2], partial(_bias, scores.dtype, scores.device)
+        if self.bias is not None:
+            scores.add_(self.bias[rows, keys])
         if self.slopes is not None:
             tokens = torch.arange(1.0, width + 1, device=scores.device)
             scores.addcmul_(self.slopes[heads, None, None], tokens - tokens.new_tensor(stops[:, None]))
@@ -182,7 +187,7 @@ class _Tiles:
 
     def logits(self, heads: slice, rows: slice, keys: slice) -> Tensor:
         edges = self.edges_in(heads, rows, keys)
-        return self.mask_(self.scores(heads, rows, keys, edges), heads, edges)
+        return self.mask_(self.scores(heads, rows, keys, edges), heads, rows, keys, edges)
 
     def forward(self) -> Tensor:
         q = self.q[0]
@@ -224,9 +229,9 @@ class _Tiles:
             cap_slope = self.softcap - scores.square().div_(self.softcap) if self.softcap else None
             rest = _matmul(grad[heads, rows], v[shared, keys])
             if self.sinks is None:
-                weights = _softmax_(self.mask_(scores, heads, edges))
+                weights = _softmax_(self.mask_(scores, heads, rows, keys, edges))
             else:
-                weights, lse = _softmax_with_lse_(self.mask_(scores, heads, edges))
+                weights, lse = _softmax_with_lse_(self.mask_(scores, heads, rows, keys, edges))
                 sunk = (self.sinks[heads] - lse).sigmoid()
                 weights.mul_((lse - self.sinks[heads]).sigmoid())
                 sink_grad[heads] -= (sunk * (weights * rest).sum(2, keepdim=True)).sum(1, keepdim=True)
@@ -299,7 +304,7 @@ torch.library.custom_op(
     "ropebench::attend",
     lambda *fields: _Tiles(*fields).forward(),
     mutates_args=(),
-    schema="(Tensor[] q, Tensor[] k, Tensor v, Tensor? sinks, Tensor edges, Tensor? slopes, Tensor reach, "
-    "float? softcap, int block) -> Tensor",
+    schema="(Tensor[] q, Tensor[] k, Tensor v, Tensor? sinks, Tensor edges, Tensor? bias, Tensor? slopes, "
+    "Tensor reach, float? softcap, int block) -> Tensor",
 ).register_autograd(_backward, setup_context=_save)
 OPERATOR = torch.ops.ropebench.attend.default

@@ -150,5 +150,10 @@ def _open(
     if isinstance(adapter, OwnAttention):
         config = evolve(config, attention="transformers", attention_reason=adapter.reason)
     return LocalBackend(
-        replace(model, config=config), adapter, device, network.dtype, takes_padding=adapter.takes_padding
+        replace(model, config=config),
+        adapter,
+        device,
+        network.dtype,
+        takes_padding=adapter.takes_padding,
+        full_attention=adapter.full_attention,
     )

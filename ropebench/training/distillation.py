@@ -13,11 +13,12 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from ropebench.distributed import world
-from ropebench.training.short_inputs import ShortInput, draw_short_input, draw_span
+from ropebench.training.drills import Drill, draw_drill, draw_span
 from ropebench.training.student import Student
 from ropebench.training.trainer import Objective, Step
 
-DEFAULT_STEPS = 345
+# So many steps serve for up to four times the trained length. Each doubling past that needs four times as many.
+STEPS, EASY_FACTOR, MOST_STEPS = 345, 4, 16 * 345
 WARM_UP_STEPS = 5
 DECAY_SHARE = 0.5
 BETAS = (0.9, 0.98)
@@ -29,10 +30,15 @@ CPU_ROWS = 8
 
 @dataclass(frozen=True)
 class Budget:
-    """Training ends when either is spent. One may be infinite."""
+    """Training ends when either is spent."""
 
     steps: float
     seconds: float
+
+
+def default_steps(factor: float) -> int:
+    """For a length of `factor` times the trained one."""
+    return min(MOST_STEPS, round(STEPS * max(1, factor / EASY_FACTOR) ** 2))
 
 
 class Distillation(Objective):
@@ -55,9 +61,9 @@ class Distillation(Objective):
         self.network, self.guess = student, math.log(student.model.config.vocab_size)
         self.text, self.bos, self.size, self.length, self.budget, self.seed = text, bos, size, length, budget, seed
 
-    def draw(self, step: int) -> ShortInput:
+    def draw(self, step: int) -> Drill:
         rng = np.random.default_rng([self.seed, step, world.rank])
-        return draw_short_input(rng, self.text, self.size, draw_span(rng, self.size, self.length), self.bos)
+        return draw_drill(rng, self.text, self.size, draw_span(rng, self.size, self.length), self.bos)
 
     def forward(self, step: int) -> Tensor:
         short = self.draw(step)

@@ -25,7 +25,7 @@ from ropebench.rope.settings import parse_settings
 from ropebench.tasks.catalog import TaskSpec, parse_tasks
 from ropebench.terminal import log
 from ropebench.training import extended_folder, model_card
-from ropebench.training.distillation import DEFAULT_STEPS, Budget
+from ropebench.training.distillation import Budget
 from ropebench.training.extension import Extension, plan_extension
 
 DEFAULT_TASKS = ("text", "needle", "passkey")
@@ -109,9 +109,7 @@ def extend(
 def _budget(steps: int | None, minutes: float | None) -> Budget:
     if steps is not None and not 1 <= steps <= MAX_STEPS:
         raise UsageError(f"--steps must be from 1 to {MAX_STEPS:,}, not {steps}.")
-    if minutes is None:
-        return Budget(steps or DEFAULT_STEPS, math.inf)
-    return Budget(steps or math.inf, TRAINING_SHARE * 60 * minutes)
+    return Budget(steps or math.inf, TRAINING_SHARE * 60 * (minutes or math.inf))
 
 
 def _too_long(extension: Extension, specs: list[TaskSpec]) -> dict[str, str]:

@@ -30,9 +30,9 @@ from ropebench.results.training import TRAINING, describe_training
 from ropebench.rope.config import RopeConfig
 from ropebench.terminal import log
 from ropebench.training import extended_folder
-from ropebench.training.distillation import WARM_UP_STEPS, Budget, Distillation
+from ropebench.training.distillation import WARM_UP_STEPS, Budget, Distillation, default_steps
+from ropebench.training.drills import MIN_SIZE, SCORED_SHARE, SIZE
 from ropebench.training.scalings import SCALINGS, starting_points, with_table
-from ropebench.training.short_inputs import MIN_SIZE, SCORED_SHARE, SIZE
 from ropebench.training.student import check_architecture, load_student, needed_bytes
 from ropebench.training.trainer import SNAPSHOT, Diverged, Trainer
 
@@ -135,6 +135,8 @@ def plan_extension(
     if (rope := next(runnable, None)) is None:
         raise UsageError(f"{engine} runs no scaling that {model.name} could be trained under. Choose another --engine.")
 
+    if budget == Budget(math.inf, math.inf):
+        budget = Budget(default_steps(length / trained), math.inf)
     size = min(SIZE, trained)
     dtype = torch.float32 if backend.dtype == torch.float16 else backend.dtype  # Gradients underflow in float16.
     memory.check_length(backend, length)

@@ -16,6 +16,8 @@ import torch
 from torch import Tensor, nn
 
 from ropebench.errors import require
+from ropebench.kernels.attention import attention
+from ropebench.kernels.inputs import Gaps, Placement
 from ropebench.kernels.matmul import Linear
 from ropebench.models import configs, rotary_modules
 from ropebench.models.checks import Unsupported, failure_means, row_errors
@@ -25,6 +27,7 @@ from ropebench.rope.config import RopeConfig
 from ropebench.rope.encoding import Encoding
 
 RANK = 16
+ATTENTION = "ropebench_student"
 # A change of frequency turns a pair in proportion to its speed, so those with a shorter wavelength learn more slowly.
 FULL_RATE_WAVELENGTH = 256
 # A layer keeps at least this many activations of the model's width for each token.
@@ -143,6 +146,11 @@ def load_student(
         del scaled
 
     model = _load(folder, config, device, dtype)
+    if device.type == "cpu":
+        transformers = require("transformers", "extend")
+        transformers.AttentionInterface.register(ATTENTION, _attend)
+        with configs.quiet(transformers):  # A model that takes no other attention keeps its own.
+            model.set_attn_implementation(ATTENTION)
     table = Table(rope.encoding(rope.claimed_length)).to(device)
     with torch.no_grad(), failure_means("does not run with our cos, sin and attention mask"):
         student = Student(_with_adapter(model, generator), table, rotary_modules.read(rotary, None, CHECKED_TOKENS)[1])
@@ -205,6 +213,17 @@ def _rotary_modules_returning(model: nn.Module, tables: object) -> Iterator[None
     finally:
         for hook in hooks:
             hook.remove()
+
+
+def _attend(
+    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: Tensor | None, **options: Any
+) -> tuple[Tensor, None]:
+    """Our attention on rotated q and k. Unlike SDPA with a mask, it skips the keys that follow a query."""
+    tokens = k.shape[2]
+    gaps = None if attention_mask is None else Gaps(torch.arange(tokens), attention_mask[0].squeeze(0))
+    placement = Placement(Encoding(()), tokens, q.device, gaps=gaps)
+    scale, softcap, sinks = map(options.get, ("scaling", "softcap", "s_aux"))
+    return attention(q, k, v, placement, scale=scale, softcap=softcap, sinks=sinks).transpose(1, 2).contiguous(), None
 
 
 def _logits(model: Any, tokens: Tensor, rows: Tensor, **options: Tensor) -> Tensor:

@@ -1,22 +1,16 @@
-"""Short inputs that stand in for long ones.
+"""The short inputs that `extend` trains on: pieces of real text, with runs planted in them to be copied."""
 
-Pieces of a long span keep their true positions, as in PoSE (Zhu et al. 2024). That shows a model every distance, but
-not the crowd of keys that a long input puts into each softmax. So each kept key is weighted for those dropped.
-"""
-
-import math
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ropebench.models.model import Tokens
+from ropebench.models.short_inputs import SINK_TOKENS, ShortInput
 
 SIZE, MIN_SIZE = 1024, 128
 # A far piece is an eighth of the input, and the last piece is the rest.
 FAR_PIECES, PIECES_IN_INPUT = 5, 8
-# Attention rests on the first tokens whatever the length, so they stand for no others.
-SINK_TOKENS = 4
 RUNS_PER_PIECE = 2
 # At the full size. Smaller inputs get shorter runs.
 SHORTEST_RUN, LONGEST_RUN = 8, 17
@@ -29,28 +23,10 @@ SHORTER_SPAN_SHARE, SHORTEST_SPAN = 0.4, 0.3
 
 
 @dataclass(frozen=True)
-class ShortInput:
-    tokens: Tokens
-    positions: Tokens
-    """Where each token stands in the long input."""
-    starts: Tokens
-    """The index of each piece's first token."""
-    unique: NDArray[np.bool_]
-    """The tokens that stand only for themselves: the first few, and the planted runs."""
+class Drill(ShortInput):
     text_rows: Tokens
     repeat_rows: Tokens
     """The indexes whose predictions are scored, in the text and in the repeats of the planted runs."""
-
-    def attention_bias(self) -> NDArray[np.float32]:
-        """(queries, keys), to add to the attention logits: the causal mask, and the logarithm of each key's weight.
-
-        For a query, a key in an earlier piece counts as (tokens before its piece) / (kept tokens before its piece).
-        """
-        size = len(self.tokens)
-        bias = np.triu(np.full((size, size), -np.inf, dtype=np.float32), 1)
-        for start, stop in zip(self.starts[1:], [*self.starts[2:], size], strict=True):
-            bias[start:stop, :start] = np.where(self.unique[:start], 0, math.log(self.positions[start] / start))
-        return bias
 
 
 def draw_span(rng: np.random.Generator, size: int, length: int) -> int:
@@ -61,9 +37,7 @@ def draw_span(rng: np.random.Generator, size: int, length: int) -> int:
     return max(size, round(length * rng.uniform(SHORTEST_SPAN, 1))) if shorter else length
 
 
-def draw_short_input(
-    rng: np.random.Generator, text: NDArray[np.integer], size: int, span: int, bos: int | None
-) -> ShortInput:
+def draw_drill(rng: np.random.Generator, text: NDArray[np.integer], size: int, span: int, bos: int | None) -> Drill:
     """`size` tokens from a random `span` of the text. Each far piece holds runs that the input's end repeats."""
     piece = size // PIECES_IN_INPUT
     starts = piece * np.arange(FAR_PIECES + 1)
@@ -89,7 +63,7 @@ def draw_short_input(
     repeat_rows = np.setdiff1d(np.arange(end, size), end - 1 + np.cumsum([len(run) for run in repeats]))
     settled = np.arange(size) - starts[piece_of] >= UNSCORED_LEAD * piece
     text_rows = np.sort(rng.choice(np.flatnonzero((settled & ~planted)[:end]), int(SCORED_SHARE * size), replace=False))
-    return ShortInput(tokens, positions, starts, planted | (positions < SINK_TOKENS), text_rows, repeat_rows)
+    return Drill(tokens, positions, planted, text_rows, repeat_rows)
 
 
 def _draw_run(rng: np.random.Generator, text: NDArray[np.integer], size: int) -> NDArray[np.integer]:
