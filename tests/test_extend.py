@@ -237,6 +237,8 @@ def test_a_killed_run_resumes_to_the_same_weights(extended, books, cli, passes):
     options = QUICK | {"corpus": books, "out": "killed"}
     assert "other settings (seed, steps)" in cli("extend", *flags(options | {"steps": 7, "seed": 1}))[2]
     assert "already trained, for 6 steps" in cli("extend", *flags(options | {"minutes": 1}))[2]
+    del options["steps"]
+    assert "already trained, for 6 steps" in cli("extend", *flags(options))[2]
     Path("killed", model_card.CARD).write_text("My own card.")
     assert "README.md has been changed" in cli(*words)[2]
 

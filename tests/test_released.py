@@ -1,4 +1,7 @@
-"""What release 0.2.0 (670517d) wrote and documented. tests/released/ holds its files, which are never written again."""
+"""What earlier releases wrote and documented. tests/released/ holds their files, which are never written again.
+
+They are those of 0.2.0 (670517d), except for format-2-search, which is of 0.3.0 (89250a0).
+"""
 
 import json
 import math
@@ -36,7 +39,7 @@ def test_the_manuals_python_examples_run(capsys):
     assert "vllm serve" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("name", ["sweep", "search", "checkpoint-sweep"])
+@pytest.mark.parametrize("name", ["sweep", "search", "checkpoint-sweep", "format-2-search"])
 def test_a_run_folder_opens_with_the_same_values(name):
     assert_same_values(summarise(load_run(copy(name))), name)
     assert Path(name, "report.html") in ropebench.plot(name)
@@ -82,6 +85,14 @@ def test_its_search_is_repeated_with_the_same_table_and_exports(passes):
     frequencies = tuple(run.header.models["bundled"].geometry.frequencies)
     assert (passes == []) == (frequencies == run.cells["bundled", "none", 256].encoding.frequencies)
     assert json.loads(ropebench.export(result.table, 512, "transformers").text)["rope_parameters"]["long_factor"]
+
+
+def test_a_search_on_whole_inputs_keeps_its_table_when_it_is_repeated():
+    folder, options = copy("format-2-search"), {"samples": 2, "start": "yarn", "factors": 2, "budget": 12}
+    with pytest.raises(ropebench.UsageError, match="another length of inputs"):
+        ropebench.search(length=2304, device="cpu", out=folder, **options)
+    assert (folder / "best.json").read_bytes() == (RELEASED / folder / "best.json").read_bytes()
+    assert json.loads(ropebench.export(folder / "best.json", 2304, "transformers").text)["rope_parameters"]
 
 
 def test_its_checkpoint_gives_the_same_values():

@@ -29,12 +29,12 @@ def check_ours(folder: Path) -> None:
         raise UsageError(f"{folder} holds files that `ropebench extend` did not write. Choose another --out.")
 
 
-def trained_steps(folder: Path, record: dict[str, Any]) -> int | None:
+def trained_steps(folder: Path, record: dict[str, Any], steps_given: bool) -> int | None:
     """The steps of this very run, or None if it is unfinished. A folder that holds another run is refused."""
     stored, ours, finished = _record(folder), record["settings"], (folder / CONFIG).exists()
     theirs = stored.get("settings", ours)
-    if finished:  # Then --minutes is only for the check.
-        ours = ours | {"seconds": theirs.get("seconds"), "steps": ours["steps"] or theirs.get("steps")}
+    if finished:  # Then --minutes is only for the check, and the default steps do not matter.
+        ours = ours | {"seconds": theirs.get("seconds"), "steps": (ours if steps_given else theirs).get("steps")}
     if differing := [key for key in ours if ours[key] != theirs.get(key)]:
         names = {"from": "model", "seconds": "minutes", "scaling": "engine", "text": "corpus"}
         raise UsageError(

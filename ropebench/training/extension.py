@@ -60,13 +60,14 @@ class Extension:
     held_out: Sample
     """The first sample of the check."""
     budget: Budget
+    steps_given: bool
     device: torch.device
     dtype: torch.dtype
     record: dict[str, Any]
     """The start of its training.json. Its `settings` identify the run."""
 
     def train(self, folder: Path) -> None:
-        if steps := on_rank_zero(lambda: extended_folder.trained_steps(folder, self.record)):
+        if steps := on_rank_zero(lambda: extended_folder.trained_steps(folder, self.record, self.steps_given)):
             log(f"{folder} is already trained, for {steps:,} steps. To train for another time, choose another --out.")
             return
         seed, size, length = (self.record["settings"][key] for key in ("seed", "input_tokens", "length"))
@@ -135,7 +136,8 @@ def plan_extension(
     if (rope := next(runnable, None)) is None:
         raise UsageError(f"{engine} runs no scaling that {model.name} could be trained under. Choose another --engine.")
 
-    if budget == Budget(math.inf, math.inf):
+    steps_given = math.isfinite(budget.steps)
+    if not steps_given and math.isinf(budget.seconds):
         budget = Budget(default_steps(length / trained), math.inf)
     size = min(SIZE, trained)
     dtype = torch.float32 if backend.dtype == torch.float16 else backend.dtype  # Gradients underflow in float16.
@@ -170,7 +172,9 @@ def plan_extension(
     settings |= {name: limit if math.isfinite(limit) else None for name, limit in asdict(budget).items()}
     settings["text"] = hashlib.sha256(whole.encode()).hexdigest()[:32]
     record = {extended_folder.ORIGINAL: model.name, "settings": settings, "corpus": prepared.corpus.name} | seen
-    return Extension(model, original.folder, resolved.config, rope, text, sample, budget, backend.device, dtype, record)
+    return Extension(
+        model, original.folder, resolved.config, rope, text, sample, budget, steps_given, backend.device, dtype, record
+    )
 
 
 def _tokenize(model: Model, text: str, length: int) -> NDArray[np.int32]:
