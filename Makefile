@@ -104,14 +104,14 @@ study: $(SETUP)
 	$(STUDY_SWEEP) --model checkpoints/study-tuned --methods none
 	$(ROPEBENCH) plot results/study
 
-# Searches on the bundled model, each beside YaRN at 1, 2 and 4 times length / trained length.
+# Searches on the bundled model, each beside YaRN at 1 and 2 times length / trained length.
 LENGTHS ?= 16 32
 DTYPE ?= bfloat16
 searches: $(SETUP)
 	for seed in $(SEEDS); do for k in $(LENGTHS); do \
 		shared="--samples 8 --dtype $(DTYPE) --seed $$seed --out results/search/bundled-$${k}k-seed$$seed"; \
 		$(ROPEBENCH) search --length $${k}k $$shared > /dev/null || exit; \
-		$(ROPEBENCH) sweep --lengths $${k}k --methods yarn --factors $$((k / 2)),$$k,$$((2 * k)) $$shared || exit; \
+		$(ROPEBENCH) sweep --lengths $${k}k --methods yarn --factors $$((k / 2)),$$k $$shared || exit; \
 	done; done
 
 # The measurements of extend. Repeat it to resume. BOOKS is a folder of long texts.

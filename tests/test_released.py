@@ -90,9 +90,9 @@ def test_its_search_is_repeated_with_the_same_table_and_exports(passes):
 def test_a_search_on_whole_inputs_keeps_its_table_when_it_is_repeated():
     folder, options = copy("format-2-search"), {"samples": 2, "start": "yarn", "factors": 2, "budget": 12}
     with pytest.raises(ropebench.UsageError, match="another length of inputs"):
-        ropebench.search(length=2304, device="cpu", out=folder, **options)
+        ropebench.search(length=4352, device="cpu", out=folder, **options)
     assert (folder / "best.json").read_bytes() == (RELEASED / folder / "best.json").read_bytes()
-    assert json.loads(ropebench.export(folder / "best.json", 2304, "transformers").text)["rope_parameters"]
+    assert json.loads(ropebench.export(folder / "best.json", 4352, "transformers").text)["rope_parameters"]
 
 
 def test_its_checkpoint_gives_the_same_values():

@@ -43,7 +43,7 @@ def search(**options):
 @pytest.mark.kernels
 @pytest.mark.parametrize(
     ("kind", "length"),
-    [*((kind, 300) for kind in ("bundled", "gpt_neox", "gemma3_text", "mistral", "cohere")), ("bundled", 2500)],
+    [*((kind, 300) for kind in ("bundled", "gpt_neox", "gemma3_text", "mistral", "cohere")), ("bundled", 4500)],
 )
 def test_the_gradient_is_the_slope_of_the_loss(kind, length):
     source = kind if kind == "bundled" else random_model(Path(kind), kind, initializer_range=0.1)
@@ -94,11 +94,11 @@ def test_a_short_inputs_losses_are_those_of_transformers_under_its_mask(kind):
     assert list(ours) == pytest.approx(theirs, rel=1e-3)
 
 
-@pytest.mark.parametrize(("window", "cost"), [(None, 1), (8192, 1), (4096, 4)])
+@pytest.mark.parametrize(("window", "cost"), [(None, 2), (8192, 2), (4096, 4)])
 def test_a_sliding_window_below_the_length_gets_whole_inputs(window, cost):
     backend = load_model(random_model(Path("model"), "mistral", sliding_window=window), "cpu", torch.float32)
     objective = Objective(backend, TextAndNeedle(backend.model, 0, 64), 8192, EvalCache(Path(), {}))
-    assert (objective.is_shortened, objective.gradient_cost) == (cost == 1, cost)
+    assert (objective.is_shortened, objective.gradient_cost) == (cost == 2, cost)
 
 
 def test_the_default_start_is_the_best_screened_table_and_may_have_another_base(monkeypatch):

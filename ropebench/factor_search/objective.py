@@ -53,8 +53,10 @@ class Table:
 
 # What a gradient counts as, in forward passes over as many tokens.
 GRADIENT_COST = 4
+# However long the input, a short one's gradient counts as this many of its passes.
+LEAST_GRADIENT_COST = 2
 # A short input's tokens; those of its text that are scored; and those that it keeps just before them.
-SHORT_TOKENS, SHORT_TARGETS, SHORT_LEAD = 2048, 256, 128
+SHORT_TOKENS, SHORT_TARGETS, SHORT_LEAD = 4096, 1024, 256
 # One set of needles, and at most so many tokens of scored text, for this many tokens of input.
 OBJECTIVE_TARGETS = 512
 TOKENS_PER_SET, MAX_SETS = 4096, 4
@@ -121,7 +123,8 @@ class Objective:
     def __init__(self, backend: LocalBackend, task: TextAndNeedle, length: int, cache: EvalCache) -> None:
         self.backend, self.task, self.length, self.cache = backend, task, length, cache
         self.is_shortened = is_shortened(backend, length)
-        self.gradient_cost = math.ceil(GRADIENT_COST * (SHORT_TOKENS / length if self.is_shortened else 1))
+        share = SHORT_TOKENS / length if self.is_shortened else 1
+        self.gradient_cost = max(LEAST_GRADIENT_COST, math.ceil(GRADIENT_COST * share))
         """In forward passes at the full length."""
         self.passes, self.seconds = 0, 0.0
         self._advance: Callable[[float, str], None] | None = None

@@ -52,7 +52,7 @@ def gradient(search: Search) -> Iterator[Table]:
     wavelengths = math.tau / search.objective.model.geometry.frequencies
     steps = search.budget // search.objective.gradient_cost
     rates = np.append(PAIR_RATE * np.minimum(1, wavelengths / FREE_WAVELENGTH) * search.vary_pairs, MAGNITUDE_RATE)
-    rates *= math.sqrt(search.objective.gradient_cost / GRADIENT_COST)  # Cheaper steps are more, and noisier.
+    rates *= search.objective.gradient_cost / GRADIENT_COST  # So a budget goes equally far in cheaper steps.
     table, logs = search.start, np.log([*search.start.factors, search.start.attention_factor])
     mean, square = np.zeros((2, len(logs)))
     order = itertools.cycle(search.rng.permutation(len(search.samples)))
