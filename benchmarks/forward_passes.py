@@ -4,7 +4,8 @@
 
 The loop is tuned as an expert would: the weights loaded once, SDPA, no cache, and logits for the scored tokens only.
 The two take turns, pass by pass. Each method reaches Transformers through `ropebench export`, so the last column
-also checks that the export reproduces the sweep's perplexity.
+also checks that the export reproduces the sweep's perplexity. On a GPU, the next table gives the share of
+the matmul rate, and each side's peak memory beyond the weights.
 """
 
 import argparse
@@ -12,13 +13,16 @@ import json
 import math
 import tempfile
 import time
+from functools import partial
 
 import torch
 
 import ropebench
 from benchmarks import peers
+from benchmarks.matmul_share import operations
 from ropebench.data.held_out import held_out_samples
 from ropebench.data.sources import open_corpus
+from ropebench.kernel_bench.measure import matmul_rate, peak_bytes
 from ropebench.models import configs, hardware
 from ropebench.models.loading import ModelOptions, open_model
 from ropebench.options import format_length, parse_lengths, split
@@ -47,7 +51,7 @@ def main() -> None:
     print(f"{ours.name}, {options['dtype']}, {hardware.describe(device)}, {hardware.versions()}")
     print("| length | method | ours (s) | Transformers (s) | ratio | perplexity | difference |\n" + "| --- " * 7 + "|")
 
-    totals = [0.0, 0.0]
+    totals, on_gpu = [0.0, 0.0], []
     with tempfile.TemporaryDirectory() as run:
         ropebench.sweep(**options, tasks="text", targets=TARGETS, out=run)
         for length, method in ((length, method) for length in lengths for method in split(options["methods"])):
@@ -55,8 +59,14 @@ def main() -> None:
             peers.rescale(theirs, location, overrides)
             encoding = parse_setting(method, None, "auto").encoding(ours, length)
             seconds, losses = [0.0, 0.0], [0.0, 0.0]
+            peaks = []
             if device.type == "cuda":  # There the first pass at each length plans its kernels.
-                peers.tuned(theirs, torch.from_numpy(samples[0].tokens[-length:]).to(device), None, TARGETS)
+                probe = Text(ours, 0, TARGETS).probe(samples[0], length)
+                passes = (
+                    partial(backend.score, probe.tokens, probe.groups[0], encoding),
+                    partial(peers.tuned, theirs, torch.from_numpy(probe.tokens).to(device), None, TARGETS),
+                )
+                peaks = [peak_bytes(run, device) / 1e9 for run in passes]
             for sample in samples:
                 probe = Text(ours, 0, TARGETS).probe(sample, length)
                 started = time.perf_counter()
@@ -66,6 +76,9 @@ def main() -> None:
                 losses[1] += peers.tuned(theirs, ids, None, TARGETS)["loss"]
                 seconds = [seconds[0] + between - started, seconds[1] + time.perf_counter() - between]
             totals = [total + part for total, part in zip(totals, seconds, strict=True)]
+            if peaks:
+                share = operations(theirs, length) * len(samples) / matmul_rate(device, dtype) / seconds[0]
+                on_gpu.append(f"| {format_length(length)} | {share:.0%} | {peaks[0]:.2f} | {peaks[1]:.2f} |")
             perplexity, expected = (math.exp(loss / len(samples)) for loss in losses)
             print(
                 f"| {format_length(length)} | {method} | {seconds[0]:.3g} | {seconds[1]:.3g} "
@@ -73,6 +86,10 @@ def main() -> None:
                 flush=True,
             )
     print(f"| all | | {totals[0]:.3g} | {totals[1]:.3g} | {totals[1] / totals[0]:.2f} | | |")
+    if on_gpu:
+        print(
+            "\n| length | of the matmul rate | ours (GB) | Transformers (GB) |", "| --- " * 4 + "|", *on_gpu, sep="\n"
+        )
 
 
 if __name__ == "__main__":

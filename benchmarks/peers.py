@@ -16,9 +16,16 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoConfig, AutoModelForCausalLM
 
 RUN, CUE = 12, 4
+FASTEST_FIRST = [
+    SDPBackend.CUDNN_ATTENTION,
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.MATH,
+]
 
 
 def load(location: str | Path, overrides: dict[str, Any], dtype: torch.dtype, device: torch.device) -> Any:
@@ -33,7 +40,8 @@ def rescale(model: Any, location: str | Path, overrides: dict[str, Any]) -> None
 
 def last_logits(model: Any, ids: torch.Tensor, count: int) -> torch.Tensor:
     """Those that predict the last `count` tokens."""
-    return model(ids[None], use_cache=False, logits_to_keep=count + 1).logits[0, :-1].float()
+    with sdpa_kernel(FASTEST_FIRST, set_priority=True):
+        return model(ids[None], use_cache=False, logits_to_keep=count + 1).logits[0, :-1].float()
 
 
 def tuned(

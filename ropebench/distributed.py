@@ -6,15 +6,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
 from itertools import count
-from typing import Any, TypeVar
+from typing import Any
 
 from ropebench import terminal
 from ropebench.errors import UsageError
 
 # Ranks wait for one another through downloads and long passes. A lost one is noticed by torchrun, not by this.
 PATIENCE = timedelta(days=1)
-
-T = TypeVar("T")
 
 
 @dataclass
@@ -70,7 +68,7 @@ class _RankZeroFailed(Exception):
     """Rank 0 has said why."""
 
 
-def on_rank_zero(work: Callable[[], T]) -> T:
+def on_rank_zero[T](work: Callable[[], T]) -> T:
     """Run `work` on rank 0 alone, and give every rank its result."""
     if world.size == 1:
         return work()

@@ -9,15 +9,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import is_dataclass
 from pathlib import Path
-from typing import Any, Literal, TypeVar, dataclass_transform, get_args, get_origin
+from typing import Any, Literal, dataclass_transform, get_args, get_origin
 
 import attrs
 from attrs import validators
 from filelock import FileLock, Timeout
 
 from ropebench.errors import UsageError
-
-T = TypeVar("T")
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
@@ -56,7 +54,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 @dataclass_transform(field_specifiers=(attrs.field,))
-def record(kind: type[T]) -> type[T]:
+def record[T](kind: type[T]) -> type[T]:
     """A stored record. attrs checks each field against its annotation, and builds nested records from JSON objects."""
 
     def typed(_: type, fields: list[Any]) -> list[Any]:
@@ -85,12 +83,12 @@ def _rules(kind: Any) -> tuple[Any, Callable[[Any], Any] | None]:
     return validators.optional(check), build and attrs.converters.optional(build)
 
 
-def evolve(stored: T, **changes: Any) -> T:
+def evolve[T](stored: T, **changes: Any) -> T:
     """A checked copy of a record, with some fields changed."""
     return type(stored)(**vars(stored) | changes)
 
 
-def read_record(path: Path, kind: Callable[..., T], advice: str) -> T:
+def read_record[T](path: Path, kind: Callable[..., T], advice: str) -> T:
     """`advice` says what to do if the file is damaged."""
     try:
         return kind(**read_json(path))

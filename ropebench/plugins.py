@@ -5,19 +5,18 @@ import sys
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, fields
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.util import module_from_spec
 from pathlib import Path
-from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 from ropebench.errors import UsageError
 from ropebench.files import digest
 from ropebench.rope.catalog import METHODS
 from ropebench.rope.method import Method
 
-Kind = TypeVar("Kind", bound=type)
 
-
-def register(name: str) -> Callable[[Kind], Kind]:
+def register[Kind: type](name: str) -> Callable[[Kind], Kind]:
     """Decorate a subclass of `Method` or `Task`, to use it under this name. Its own fields are its options."""
     if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9]*(-[a-z0-9]+)*", name):
         raise UsageError(
@@ -62,7 +61,7 @@ def load_plugin(path: str | Path) -> None:
         raise UsageError(f"--plugin takes a Python file, and {path} is not one.")
     name = f"ropebench_plugin_{digest(str(file))[:8]}"
     # Dataclasses and type hints look a class's module up by its name.
-    module = sys.modules[name] = ModuleType(name)
+    module = sys.modules[name] = module_from_spec(ModuleSpec(name, SourceFileLoader(name, str(file))))
     module.__file__ = str(file)
     if str(file.parent) not in sys.path:
         sys.path.append(str(file.parent))

@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeAlias
 
 import pandas as pd
 from rich import box
@@ -26,7 +25,7 @@ class Code(str):
     """A line to paste, which is never wrapped."""
 
 
-Block: TypeAlias = str | pd.DataFrame
+type Block = str | pd.DataFrame
 
 
 @dataclass(frozen=True)

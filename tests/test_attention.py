@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from oracle import DEVICE, DTYPES, KERNELS, randn, relative_error
 
 from ropebench import Encoding, Geometry, KVCache, Placement, UsageError, alibi, apply_rope, attention, parse_method
-from ropebench.kernel_bench.measure import _peak_bytes
+from ropebench.kernel_bench.measure import peak_bytes
 from ropebench.kernels import attention_pytorch, dispatch
 from ropebench.kernels.attention import _triton_agrees
 from ropebench.kernels.inputs import AttentionInputs, Gaps
@@ -227,7 +227,7 @@ def test_memory_is_linear_with_gradients(names, method):
         q, k, v = (x.requires_grad_() for x in inputs(1, 1, length, length, 16))
         options = {name: length // 2 if name == "chunk" else x for name, x in extras(names, 1).items()}
         attend = partial(attention, q, k, v[..., :8], encode(method, 16, length, 1), **options)
-        return _peak_bytes(lambda: attend().sum().backward(), DEVICE)
+        return peak_bytes(lambda: attend().sum().backward(), DEVICE)
 
     with patch.multiple(attention_pytorch, CPU_BLOCK=64, GPU_BLOCK=64):
         assert peak(2048) < 4.5 * peak(512)

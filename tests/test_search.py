@@ -27,6 +27,8 @@ from ropebench.factor_search import strategies
 from ropebench.factor_search.cache import EvalCache
 from ropebench.factor_search.objective import SHORT_TOKENS, Losses, Objective, Table, TextAndNeedle
 from ropebench.factor_search.splits import draw_splits
+from ropebench.kernel_bench.measure import peak_bytes
+from ropebench.models import small
 from ropebench.models.configs import BUNDLED
 from ropebench.models.local import LocalBackend
 from ropebench.results.records import load_run
@@ -118,17 +120,15 @@ def test_needles_out_of_reach_do_not_drown_the_text():
     assert Losses(4.0, 16.0).total < Losses(4.2, 14.0).total
 
 
-def test_a_backward_pass_keeps_little_more_than_each_layers_input(bundled, backend):
-    objective, kept = Objective(backend, TextAndNeedle(bundled, 0, 16), 1024, EvalCache(Path(), {})), []
-    weights = {weight.untyped_storage().data_ptr() for weight in backend.network.parameters()}
+def test_a_backward_pass_holds_one_layers_activations_at_a_time(bundled, backend, monkeypatch):
+    def peak(factor):
+        objective = Objective(backend, TextAndNeedle(bundled, 0, 16), 1024, EvalCache(Path(), {}))
+        return peak_bytes(lambda: objective.gradient(Table((factor,) * 32, 1.0), sample), backend.device)
 
-    def note(x):
-        kept.append(0 if x.untyped_storage().data_ptr() in weights else x.numel())
-        return x
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
-        objective.gradient(Table((1.0,) * 32, 1.0), default_samples(bundled, 1024, 1)[0])
-    assert sum(kept) < 8 * 1024 * 128  # Keeping every activation would take over 100 times the length by the width.
+    sample = default_samples(bundled, 1024, 1)[0]
+    ours = peak(1.0)
+    monkeypatch.setattr(small, "activation_checkpoint", lambda layer, *inputs: layer(*inputs))
+    assert ours < 0.6 * peak(2.0)  # It has four layers, of which the last skips most tokens.
 
 
 @settings(max_examples=12)

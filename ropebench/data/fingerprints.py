@@ -151,7 +151,7 @@ class Index:
         undecided = len(hashes) - slack - self.widest_stride
         passages, settled, is_open = [], undecided, False
         for first, end in pairwise([*firsts, len(hits)]):
-            start, stop = starts[first:end].min(), stops[end - 1]
+            start, stop = int(starts[first:end].min()), int(stops[end - 1])
             counts = known[first:end].sum() > shortest or (in_passage and first == 0)
             if not final and stop >= undecided:  # Hits in the text that follows may join this passage.
                 settled, is_open = (hits[end - 1], True) if counts else (min(start, undecided), False)

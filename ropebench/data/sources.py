@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from ropebench.data import csv_files, folders, records
 from ropebench.data.records import DEFAULT_FIELD, NoField, Row
@@ -17,7 +17,6 @@ from ropebench.errors import UsageError
 from ropebench.terminal import log
 
 Source = str | Path | Sequence[str | Path]
-Item = TypeVar("Item")
 
 NAME = "sympy"
 # Never seen by the tokenizer or in training. Sweeps read only these.
@@ -180,7 +179,7 @@ class _Reader:
                 raise
             yield document
 
-    def _read(self, part: _Part, read: Callable[[str, File], Iterator[Item]]) -> Iterator[Item]:
+    def _read[Item](self, part: _Part, read: Callable[[str, File], Iterator[Item]]) -> Iterator[Item]:
         """What `read` finds in each file. Files that are left out are named once anything else has been found."""
         skipped: list[UsageError] = []
 

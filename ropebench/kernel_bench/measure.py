@@ -106,7 +106,7 @@ def _check(name: str, prepare: Callable[[], Run], case: Case, shape: Shape) -> t
                 return row | {"status": "wrong"}, None
         del results
         with dispatch.recording() as used:
-            row["peak_mb"] = _peak_bytes(run, shape.device) / 2**20
+            row["peak_mb"] = peak_bytes(run, shape.device) / 2**20
         return row | {"status": "ok", "ran": " ".join(sorted(used))}, run
     except LeftOut as reason:
         return {"status": str(reason)}, None
@@ -119,7 +119,7 @@ def _check(name: str, prepare: Callable[[], Run], case: Case, shape: Shape) -> t
         return {"status": "failed"}, None
 
 
-def _peak_bytes(run: Run, device: torch.device) -> int:
+def peak_bytes(run: Run, device: torch.device) -> int:
     """The most tensor memory that a call holds beyond its inputs."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import cache
 from importlib.util import find_spec
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -17,14 +17,13 @@ KERNELS = ("auto", "fused", "reference")
 FUSED_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 LOW_MEMORY_DIVISOR = 16
 
-T = TypeVar("T")
 _divisor = ContextVar("divisor", default=1)
 _used: ContextVar[set[str] | None] = ContextVar("used", default=None)
 _observer: ContextVar[Callable[[Any], None] | None] = ContextVar("observer", default=None)
 
 
 @contextmanager
-def holding(variable: ContextVar[Any], value: T) -> Iterator[T]:
+def holding[T](variable: ContextVar[Any], value: T) -> Iterator[T]:
     """Inside the block, the variable has this value."""
     token = variable.set(value)
     try:

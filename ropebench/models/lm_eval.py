@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import count
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -24,8 +24,6 @@ NEW_TOKENS, NEW_TOKEN_NAMES = 256, ("max_gen_toks", "max_new_tokens", "max_token
 # Options of decoding that are not implemented, with the values at which they do nothing.
 NEUTRAL = {"num_beams": 1, "repetition_penalty": 1}
 NEUTRAL_WHEN_SAMPLING = NEUTRAL | {"top_p": 1, "top_k": 0, "min_p": 0}
-
-T = TypeVar("T")
 
 
 def lm_eval_model(
@@ -149,7 +147,7 @@ class Harness:
         return response
 
 
-def _with_progress(requests: Sequence[T]) -> Iterator[T]:
+def _with_progress[T](requests: Sequence[T]) -> Iterator[T]:
     with progress(len(requests)) as advance:
         for request in requests:
             yield request

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -21,8 +21,6 @@ from ropebench.results.records import Machine, Response
 from ropebench.rope.encoding import Encoding
 
 LOGITS_PER_CHUNK = 1 << 24
-
-T = TypeVar("T")
 
 
 class Network(Protocol):
@@ -95,7 +93,7 @@ class LocalBackend:
         return torch.cat(losses), torch.cat(hits)
 
 
-def within_memory(work: Callable[[], T]) -> T | None:
+def within_memory[T](work: Callable[[], T]) -> T | None:
     """The result of `work`, retried in smaller chunks if it runs out of memory; or None if it does so again."""
     for attempt in (work, chunking.low_memory()(work)):
         try:

@@ -166,7 +166,7 @@ class Evaluator:
         long_losses = self._losses(window(ids, len(ids), bos), scored)
         for low in range(0, len(scored), size):
             block, long = scored[low : low + size], long_losses[low : low + size]
-            cut, stop = block[0] - self.short, block[-1] + 1
+            cut, stop = int(block[0]) - self.short, int(block[-1]) + 1
             short = self._losses(window(ids[:stop], stop - cut, bos), block - cut)
             for place in block[(short - long > MIN_GAIN) & (long < MAX_LOSS)]:
                 # Some tokenizers leave a word's space out of its offsets.

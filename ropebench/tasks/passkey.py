@@ -29,7 +29,7 @@ class Passkey(NeedleTask):
 
     def draw_needles(self, rng: np.random.Generator, length: int) -> list[Needle]:
         places, codes = rng.choice(PLACES, DEPTHS, replace=False), rng.choice(90_000, DEPTHS, replace=False) + 10_000
-        return [self._needle(place, code) for place, code in zip(places, codes, strict=True)]
+        return [self._needle(place, int(code)) for place, code in zip(places, codes, strict=True)]
 
     def _needle(self, place: str, code: int) -> Needle:
         claim = f"The passkey for the {place} is"

@@ -82,7 +82,8 @@ class _WithoutBfloat16(TorchFunctionMode):
     """Muon orthogonalises a bfloat16 copy of each update, and has no option for that. This makes the copy float32."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return args[0].to(torch.float32, copy=True) if func is Tensor.bfloat16 else func(*args, **kwargs or {})
+        options = {name: torch.float32 if value is torch.bfloat16 else value for name, value in (kwargs or {}).items()}
+        return func(*args, **options)
 
 
 class _Muon(torch.optim.Muon):
