@@ -80,13 +80,14 @@ def test_a_resumed_sweep_makes_the_same_decisions(staged, monkeypatch, allowed):
     assert len(staged) == total
 
 
-def test_the_default_budget_is_a_share_of_the_first_round(staged, monkeypatch):
+@pytest.mark.parametrize(("against", "least", "most"), [(None, 1.4, 1.85), ({"other": "bundled"}, 2.5, 4.2)])
+def test_the_default_budget_is_a_share_of_the_first_round(staged, monkeypatch, against, least, most):
     monkeypatch.setattr(rounds, "LEAST_WORK", 0)
-    sweep(samples=3, out="first")
+    sweep(samples=3, against=against, out="first")
     first = sum(staged)
     staged.clear()
-    sweep()
-    assert 1.4 * first < sum(staged) <= 1.85 * first
+    sweep(against=against)
+    assert least * first < sum(staged) <= most * first
 
 
 def test_minutes_end_the_rounds_and_repeating_goes_on(staged, monkeypatch, capsys):

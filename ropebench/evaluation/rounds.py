@@ -27,6 +27,8 @@ FIRST_ROUND = 3
 # With no time limit, later rounds may cost this share of the first, or so many operations if that is more (about
 # twenty seconds of two cores), and a cell gets at most so many samples.
 LATER_SHARE, LEAST_WORK, MOST_SAMPLES = 0.75, 4e12, 48
+# A checkpoint that is judged against its original took long to train, so its verdict is worth more.
+CHECKPOINT_SHARE = 3
 # A smaller step than this would be one more look at the data for little more evidence.
 LEAST_GROWTH = 1.25
 

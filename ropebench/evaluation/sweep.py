@@ -17,7 +17,7 @@ from ropebench.errors import UsageError
 from ropebench.evaluation.folder import RunFolder, known_servers
 from ropebench.evaluation.plan import plan_cells
 from ropebench.evaluation.prepare import DataOptions, Sampling, prepare, prepare_served
-from ropebench.evaluation.rounds import FIRST_ROUND, Budget, deadline_after, measure
+from ropebench.evaluation.rounds import CHECKPOINT_SHARE, FIRST_ROUND, LATER_SHARE, Budget, deadline_after, measure
 from ropebench.evaluation.transcripts import write_transcripts
 from ropebench.files import check_writable
 from ropebench.models.backend import Backend
@@ -160,6 +160,7 @@ class _Sweep:
                 task.prepare(sampler(count), path, self.options)
             return sampler(count)
 
-        measure(folder, plan, sampler, Budget(self.data.samples, deadline), prepare=draw)
+        budget = Budget(self.data.samples, deadline, later_share=CHECKPOINT_SHARE if self.guests else LATER_SHARE)
+        measure(folder, plan, sampler, budget, prepare=draw)
         if self.log_samples and folder.run:
             write_transcripts(folder.run, plan, draw)
