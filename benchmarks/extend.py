@@ -30,16 +30,16 @@ from ropebench.results.statistics import relative_change
 from ropebench.results.verdict import ALLOWED_RISE, KEPT_SHARE, Verdict
 from ropebench.training import extension
 from ropebench.training.distillation import REPEAT_WEIGHT, Distillation
-from ropebench.training.drills import Drill, draw_drill
 from ropebench.training.extended_folder import CHECK
 from ropebench.training.model_card import LABEL, verdict_section
+from ropebench.training.short_inputs import ShortInput, draw_short_input
 
 MAX_DRAWN_RISE = 100
 MODELS = {"bundled": None, "pythia": "EleutherAI/pythia-70m", "smollm2": "HuggingFaceTB/SmolLM2-135M"}
 
 
 class Unweighted(Distillation):
-    def draw(self, step: int) -> Drill:
+    def draw(self, step: int) -> ShortInput:
         short = super().draw(step)
         return replace(short, planted=np.ones_like(short.planted))
 
@@ -54,7 +54,7 @@ class FullLength(Distillation):
     def forward(self, step: int) -> Tensor:
         rng, device = np.random.default_rng([self.seed, step]), self.network.table.frequencies.device
         span = self.text[rng.integers(len(self.text) - self.length + 1) :][: self.length].astype(np.int64)
-        short = draw_drill(rng, span, self.size, self.length, self.bos)
+        short = draw_short_input(rng, span, self.size, self.length, self.bos)
         span[short.positions] = short.tokens
         tokens, rows = torch.from_numpy(span).to(device), torch.arange(self.length, device=device)
         losses = F.cross_entropy(self.network(tokens, rows, None, rows[:-1]), tokens[1:], reduction="none")

@@ -13,7 +13,7 @@ from ropebench import Encoding, Geometry, KVCache, Placement, UsageError, alibi,
 from ropebench.kernel_bench.measure import peak_bytes
 from ropebench.kernels import attention_pytorch, dispatch
 from ropebench.kernels.attention import _triton_agrees
-from ropebench.kernels.inputs import AttentionInputs, Gaps
+from ropebench.kernels.inputs import AttentionInputs
 
 pytestmark = pytest.mark.kernels
 kernels = pytest.mark.parametrize("kernel", KERNELS)
@@ -350,10 +350,10 @@ def test_autos_quick_check_passes_the_kernel_and_reaches_its_far_bands(monkeypat
 @oracle.needs_triton
 @pytest.mark.parametrize("kernel", KERNELS)
 @pytest.mark.parametrize("queries", [300, 70])
-def test_an_input_with_gaps_keeps_its_positions_and_weighs_its_keys(kernel, queries):
+def test_a_bias_is_added_to_the_logits(kernel, queries):
     q, k, v = (randn(1, heads, 300, 32, seed=n).requires_grad_() for n, heads in enumerate((4, 2, 2)))
-    positions, bias, speeds = torch.arange(300) ** 2, randn(300, 300, seed=3), oracle.frequencies(32)
-    placement = Placement(Encoding(tuple(speeds.tolist())), 300, DEVICE, gaps=Gaps(positions, bias))
+    positions, bias, speeds = torch.arange(300), randn(300, 300, seed=3), oracle.frequencies(32)
+    placement = Placement(Encoding(tuple(speeds.tolist())), 300, DEVICE, bias=bias)
     mask = bias.double().masked_fill(torch.ones_like(bias).triu(1) > 0, -torch.inf)
     rotated = (oracle.rotate(x, positions, speeds) for x in (q, k))
     truth = torch.nn.functional.scaled_dot_product_attention(*rotated, v.double(), mask, enable_gqa=True)

@@ -26,8 +26,8 @@ from ropebench.rope.config import RopeConfig, same_table
 from ropebench.rope.scaling import Yarn
 from ropebench.training import model_card, student, trainer
 from ropebench.training.distillation import Budget, Distillation, default_steps, weighted_kl
-from ropebench.training.drills import draw_drill
 from ropebench.training.scalings import starting_points, with_table
+from ropebench.training.short_inputs import draw_short_input
 
 CPU = torch.device("cpu")
 # The bundled model, taken to be trained at 320.
@@ -66,7 +66,7 @@ def extended(tmp_path_factory, books):
 @given(st.integers(128, 1024), st.integers(0, 5000), st.integers(0, 99))
 def test_a_short_input_is_real_text_at_its_true_positions_with_runs_to_copy(size, dropped, seed):
     span, rng = size + dropped, np.random.default_rng(seed)
-    short = draw_drill(rng, 100_000 + np.arange(span), size, span, bos=7)
+    short = draw_short_input(rng, 100_000 + np.arange(span), size, span, bos=7)
     tokens, positions, end = short.tokens, short.positions, short.repeat_rows[0]
     assert (tokens[0], positions[0], positions[-1]) == (7, 0, span - 1)
     assert (np.diff(positions) > 0).all()
@@ -93,7 +93,7 @@ def test_the_key_weights_make_a_short_inputs_attention_more_like_the_long_ones(b
     errors = np.zeros(2)
     for seed, sample in enumerate(default_samples(bundled, span, 2)):
         short, long = (
-            draw_drill(np.random.default_rng(seed), sample.tokens, size, span, None),
+            draw_short_input(np.random.default_rng(seed), sample.tokens, size, span, None),
             sample.tokens.copy(),
         )
         long[short.positions] = short.tokens

@@ -87,12 +87,10 @@ def test_its_search_is_repeated_with_the_same_table_and_exports(passes):
     assert json.loads(ropebench.export(result.table, 512, "transformers").text)["rope_parameters"]["long_factor"]
 
 
-def test_a_search_on_whole_inputs_keeps_its_table_when_it_is_repeated():
-    folder, options = copy("format-2-search"), {"samples": 2, "start": "yarn", "factors": 2, "budget": 12}
-    with pytest.raises(ropebench.UsageError, match="another length of inputs"):
-        ropebench.search(length=4352, device="cpu", out=folder, **options)
-    assert (folder / "best.json").read_bytes() == (RELEASED / folder / "best.json").read_bytes()
-    assert json.loads(ropebench.export(folder / "best.json", 4352, "transformers").text)["rope_parameters"]
+def test_a_search_of_format_2_is_repeated_with_no_pass(passes):
+    options = {"samples": 2, "start": "yarn", "factors": 2, "budget": 12, "device": "cpu"}
+    table = ropebench.search(length=4352, out=copy("format-2-search"), **options).table
+    assert passes == [] and table.read_bytes() == (RELEASED / "format-2-search" / "best.json").read_bytes()
 
 
 def test_its_checkpoint_gives_the_same_values():

@@ -7,15 +7,7 @@ import numpy as np
 import oracle
 import pytest
 import torch
-from helpers import (
-    default_samples,
-    load_model,
-    plain_transformers,
-    random_model,
-    transformers_perplexity,
-    value,
-    write_books,
-)
+from helpers import default_samples, load_model, random_model, transformers_perplexity, value, write_books
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -25,7 +17,7 @@ from ropebench.data.samples import Sample
 from ropebench.data.sources import open_corpus
 from ropebench.factor_search import strategies
 from ropebench.factor_search.cache import EvalCache
-from ropebench.factor_search.objective import SHORT_TOKENS, Losses, Objective, Table, TextAndNeedle
+from ropebench.factor_search.objective import Losses, Objective, Table, TextAndNeedle
 from ropebench.factor_search.splits import draw_splits
 from ropebench.kernel_bench.measure import peak_bytes
 from ropebench.models import small
@@ -43,15 +35,12 @@ def search(**options):
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize(
-    ("kind", "length"),
-    [*((kind, 300) for kind in ("bundled", "gpt_neox", "gemma3_text", "mistral", "cohere")), ("bundled", 4500)],
-)
-def test_the_gradient_is_the_slope_of_the_loss(kind, length):
+@pytest.mark.parametrize("kind", ["bundled", "gpt_neox", "gemma3_text", "mistral", "cohere"])
+def test_the_gradient_is_the_slope_of_the_loss(kind):
     source = kind if kind == "bundled" else random_model(Path(kind), kind, initializer_range=0.1)
     model = load_model(source, oracle.DEVICE, torch.float32)
-    objective = Objective(model, TextAndNeedle(model.model, 0, 64), length, EvalCache(Path(), {}))
-    sample, pairs = default_samples(model, length, 1)[0], len(model.model.geometry.pairs)
+    objective = Objective(model, TextAndNeedle(model.model, 0, 64), 300, EvalCache(Path(), {}))
+    sample, pairs = default_samples(model, 300, 1)[0], len(model.model.geometry.pairs)
     logs = np.append(np.linspace(0, 1, pairs), 0.1)
 
     def table(step):
@@ -60,54 +49,15 @@ def test_the_gradient_is_the_slope_of_the_loss(kind, length):
 
     slope = objective.gradient(table(0), sample)
     for direction in (np.eye(pairs + 1)[-1], np.append(np.arange(pairs) >= pairs // 2, 0)):
-        size = 3 / length
-        encodings = (table(step * direction).encoding(model.model.geometry) for step in (size, -size))
-        up, down = (objective.short_losses(encoding, [sample]).total for encoding in encodings)
-        assert slope @ direction == pytest.approx((up - down) / (2 * size), rel=0.03, abs=2e-6 / size)
-
-
-@settings(max_examples=20)
-@given(st.integers(SHORT_TOKENS + 1, 40_000), st.integers(0, 99))
-def test_a_short_input_keeps_every_needle_of_the_long_one_in_its_place(bundled, length, index):
-    task, sample = TextAndNeedle(bundled, 0, 512), Sample(index, "", -np.arange(1, length + 1))
-    long, (short, (text, answers)) = task.probe(sample, length), task.short_probe(sample, length)
-    assert SHORT_TOKENS / 2 < len(short.tokens) <= SHORT_TOKENS and short.positions[0] == 0
-    assert (short.tokens == long.tokens[short.positions]).all()
-    assert short.positions[short.planted].tolist() == np.flatnonzero(long.tokens >= 0).tolist()
-    assert (short.positions[answers] == long.groups[1]).all() and set(short.positions[text]) <= set(long.groups[0])
-    np.testing.assert_allclose(np.exp(short.attention_bias()).sum(1), short.positions + 1, rtol=1e-4)
-
-
-@pytest.mark.parametrize("kind", ["bundled", "gpt_neox"])
-@torch.no_grad()
-def test_a_short_inputs_losses_are_those_of_transformers_under_its_mask(kind):
-    source = BUNDLED if kind == "bundled" else random_model(Path(kind), kind, initializer_range=0.1)
-    backend = load_model(source, "cpu", torch.float32)
-    task, sample = TextAndNeedle(backend.model, 0, 64), default_samples(backend, 5000, 1)[0]
-    ours = Objective(backend, task, 5000, EvalCache(Path(), {})).short_losses(
-        backend.model.published.encoding(5000), [sample]
-    )
-    short, groups = task.short_probe(sample, 5000)
-    tokens, positions, bias = (
-        torch.from_numpy(x)[None] for x in (short.tokens, short.positions, short.attention_bias())
-    )
-    logits = plain_transformers(source, {})(tokens, position_ids=positions, attention_mask=bias[None]).logits[0]
-    theirs = [torch.nn.functional.cross_entropy(logits[group - 1], tokens[0, group]).item() for group in groups]
-    assert list(ours) == pytest.approx(theirs, rel=1e-3)
-
-
-@pytest.mark.parametrize(("window", "cost"), [(None, 2), (8192, 2), (4096, 4)])
-def test_a_sliding_window_below_the_length_gets_whole_inputs(window, cost):
-    backend = load_model(random_model(Path("model"), "mistral", sliding_window=window), "cpu", torch.float32)
-    objective = Objective(backend, TextAndNeedle(backend.model, 0, 64), 8192, EvalCache(Path(), {}))
-    assert (objective.is_shortened, objective.gradient_cost) == (cost == 2, cost)
+        up, down = (objective.loss(table(step * direction), [sample]) for step in (0.01, -0.01))
+        assert slope @ direction == pytest.approx((up - down) / 0.02, rel=0.03, abs=2e-4)
 
 
 def test_the_default_start_is_the_best_screened_table_and_may_have_another_base(monkeypatch):
     wanted = Yarn().encode(Geometry(64, 2e4, 256), 512, 2).frequencies
     monkeypatch.setattr(
         Objective,
-        "short_losses",
+        "losses",
         lambda self, encoding, samples: Losses(np.abs(np.log(np.divide(encoding.frequencies, wanted))).sum(), 0),
     )
     search(start=None, factors=None, budget=10)
@@ -141,7 +91,6 @@ def test_each_strategy_nears_a_known_optimum_within_its_budget(name, budget, see
 
     objective = SimpleNamespace(
         length=8,
-        gradient_cost=4,
         model=SimpleNamespace(geometry=Geometry(8, 1e9, 2)),
         loss=lambda table, samples: tried.extend([table] * len(samples)) or (error(table) ** 2).sum(),
         gradient=lambda table, sample: tried.extend([table] * 4) or 2 * error(table),

@@ -22,7 +22,7 @@ def search(
     encoding: shared.Encoding = None,
     pack: shared.Pack = False,
     strategy: Annotated[str, option("gradient|evolution|greedy", "How to search.")] = "gradient",
-    budget: Annotated[int, option("N", "Forward passes to spend. A gradient counts as 2 to 4.")] = 160,
+    budget: Annotated[int, option("N", "Forward passes to spend. A gradient counts as 4.")] = 160,
     start: Annotated[str | None, option("LIST", "Methods. It starts from the best.", "about 20 tables")] = None,
     factors: Annotated[str | None, option("LIST", "Their factors.", "1, 2 and 4 times length / trained length")] = None,
     vary: Annotated[str, option("all|attention-factor", "What may change.")] = "all",

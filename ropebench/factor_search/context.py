@@ -15,7 +15,7 @@ from ropebench.evaluation.plan import default_targets, plan_cells
 from ropebench.evaluation.prepare import DataOptions, Prepared, prepare
 from ropebench.evaluation.rounds import FIRST_ROUND, Budget, measure
 from ropebench.factor_search.cache import EvalCache, stored_settings
-from ropebench.factor_search.objective import OBJECTIVE_TARGETS, SHORT_TOKENS, Objective, TextAndNeedle, is_shortened
+from ropebench.factor_search.objective import OBJECTIVE_TARGETS, Objective, TextAndNeedle
 from ropebench.factor_search.splits import Splits, draw_splits
 from ropebench.files import check_writable, read_json
 from ropebench.models import memory
@@ -102,10 +102,7 @@ def open_context(
     backend, model = prepared.backend, prepared.backend.model
     if not model.rotates:
         raise UsageError(f"{model.name} has no rotary table, so there is no setting to find.")
-    by_gradient, shortened = settings.get("strategy") == "gradient", is_shortened(backend, length)
-    memory.check_length(backend, length, gradients=by_gradient and not shortened)
-    if kind == "search" and shortened:
-        settings = settings | {"length of inputs": SHORT_TOKENS}
+    memory.check_length(backend, length, gradients=settings.get("strategy") == "gradient")
     splits = _splits(prepared, length, (TEST_DOCUMENTS[kind], options.data.samples), out)
     task = TextAndNeedle(model, options.data.seed, min(OBJECTIVE_TARGETS, default_targets(model, length)))
     if (needed := task.minimum_length(splits.test[0])) > min(length, model.geometry.trained_length):

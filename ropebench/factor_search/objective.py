@@ -15,11 +15,10 @@ from ropebench import terminal
 from ropebench.data.samples import Sample
 from ropebench.errors import UsageError
 from ropebench.factor_search.cache import EvalCache
-from ropebench.kernels.inputs import Gaps, Placement
+from ropebench.kernels.inputs import Placement
 from ropebench.models.backend import Probe
 from ropebench.models.local import LocalBackend, within_memory
-from ropebench.models.model import Model, Tokens
-from ropebench.models.short_inputs import ShortInput
+from ropebench.models.model import Model
 from ropebench.rope.encoding import Encoding
 from ropebench.rope.geometry import Floats, Geometry
 from ropebench.tasks.needle import DEPTHS, RUN, Needle, NeedleTask
@@ -51,12 +50,8 @@ class Table:
         return {"long_factor": list(self.factors), "attention_factor": self.attention_factor}
 
 
-# What a gradient counts as, in forward passes over as many tokens.
+# What a gradient counts as, in forward passes.
 GRADIENT_COST = 4
-# However long the input, a short one's gradient counts as this many of its passes.
-LEAST_GRADIENT_COST = 2
-# A short input's tokens; those of its text that are scored; and those that it keeps just before them.
-SHORT_TOKENS, SHORT_TARGETS, SHORT_LEAD = 4096, 1024, 256
 # One set of needles, and at most so many tokens of scored text, for this many tokens of input.
 OBJECTIVE_TARGETS = 512
 TOKENS_PER_SET, MAX_SETS = 4096, 4
@@ -96,36 +91,14 @@ class TextAndNeedle(NeedleTask):
         intact = np.flatnonzero((needles.tokens == self.window(sample, length))[1 : -plenty * DEPTHS * RUN]) + 1
         return Probe(needles.tokens, [intact[-plenty * self.targets :], np.concatenate(needles.groups)])
 
-    def short_probe(self, sample: Sample, length: int) -> tuple[ShortInput, list[Tokens]]:
-        """At most SHORT_TOKENS of the probe, and its groups: its start, each needle with the text before, its end."""
-        probe = self.probe(sample, length)
-        groups = [probe.groups[0][-SHORT_TARGETS:], probe.groups[1]]
-        planted = probe.tokens != self.window(sample, length)
-        kept = planted | (np.arange(length) >= groups[0][0] - SHORT_LEAD)
-        stops = np.flatnonzero(~kept[:-1] & kept[1:]) + 1
-        lead = (SHORT_TOKENS - np.count_nonzero(kept)) // (len(stops) + 1)
-        for stop in (lead, *stops):
-            kept[max(0, stop - lead) : stop] = True
-        positions = np.flatnonzero(kept)
-        return ShortInput(probe.tokens[kept], positions, planted[kept]), [positions.searchsorted(g) for g in groups]
-
 
 def _plenty(length: int) -> int:
     return min(max(length // TOKENS_PER_SET, 1), MAX_SETS)
 
 
-def is_shortened(backend: LocalBackend, length: int) -> bool:
-    """Whether short inputs stand in for those of this length."""
-    return SHORT_TOKENS < length <= backend.full_attention
-
-
 class Objective:
     def __init__(self, backend: LocalBackend, task: TextAndNeedle, length: int, cache: EvalCache) -> None:
         self.backend, self.task, self.length, self.cache = backend, task, length, cache
-        self.is_shortened = is_shortened(backend, length)
-        share = SHORT_TOKENS / length if self.is_shortened else 1
-        self.gradient_cost = max(LEAST_GRADIENT_COST, math.ceil(GRADIENT_COST * share))
-        """In forward passes at the full length."""
         self.passes, self.seconds = 0, 0.0
         self._advance: Callable[[float, str], None] | None = None
         self._label = ""
@@ -146,63 +119,37 @@ class Objective:
         """Means over the samples. `encoding` is a plain RoPE model's. A result that is not finite is infinite."""
         adapted = self.model.adapt(encoding)
 
-        def compute(sample: Sample) -> list[float]:
-            probe = self.task.probe(sample, self.length)
+        def compute(probe: Probe) -> list[float]:
             losses, _ = self.backend.score(probe.tokens, np.concatenate(probe.groups), adapted)
-            return [mean.item() for mean in _group_means(losses, probe.groups)]
+            return [mean.item() for mean in _means(losses, probe)]
 
-        return _mean([self._evaluate("losses", encoding, sample, 1, compute) for sample in samples])
+        means = np.mean([self._evaluate("losses", encoding, sample, 1, compute) for sample in samples], 0)
+        return Losses(*means.tolist()) if np.isfinite(means).all() else Losses(math.inf, math.inf)
 
     def loss(self, table: Table, samples: list[Sample]) -> float:
         return self.losses(table.encoding(self.model.geometry), samples).total
 
-    def short_losses(self, encoding: Encoding, samples: list[Sample]) -> Losses:
-        """`losses` on short inputs, where they stand in for the long ones."""
-        if not self.is_shortened:
-            return self.losses(encoding, samples)
-
-        @torch.inference_mode()
-        def compute(sample: Sample) -> list[float]:
-            tokens, groups, placement = self._placed(encoding, sample)
-            return [mean.item() for mean in self._means(tokens, groups, placement)]
-
-        return _mean([self._evaluate("short losses", encoding, sample, 1, compute) for sample in samples])
-
     def gradient(self, table: Table, sample: Sample) -> Floats:
-        """Of `short_losses`, by the logarithm of each pair's factor, and last by that of the attention factor."""
+        """With respect to the logarithm of each pair's factor, and last that of the attention factor."""
         encoding = table.encoding(self.model.geometry)
 
         @torch.enable_grad()
-        def compute(sample: Sample) -> list[float]:
-            tokens, groups, placement = self._placed(encoding, sample)
+        def compute(probe: Probe) -> list[float]:
+            placement = Placement(self.model.adapt(encoding), self.length - 1, self.backend.device)
             frequencies = placement.near.frequencies
             logs = frequencies.new_zeros(len(frequencies) + 1, requires_grad=True)
             placement.vary(frequencies / logs[:-1].exp(), table.attention_factor * logs[-1].exp())
-            return torch.autograd.grad(_total(*self._means(tokens, groups, placement)), logs)[0].tolist()
+            losses, _ = self.backend.losses(probe.tokens, np.concatenate(probe.groups), placement)
+            return torch.autograd.grad(_total(*_means(losses, probe)), logs)[0].tolist()
 
-        kind = "short gradient" if self.is_shortened else "gradient"
-        return np.array(self._evaluate(kind, encoding, sample, self.gradient_cost, compute))
-
-    def _placed(self, encoding: Encoding, sample: Sample) -> tuple[Tokens, list[Tokens], Placement]:
-        if self.is_shortened:
-            short, groups = self.task.short_probe(sample, self.length)
-            positions, bias = torch.from_numpy(short.positions), torch.from_numpy(short.attention_bias())
-            tokens, gaps = short.tokens, Gaps(positions[:-1], bias[:-1, :-1].to(self.backend.device))
-        else:
-            probe = self.task.probe(sample, self.length)
-            tokens, groups, gaps = probe.tokens, probe.groups, None
-        return tokens, groups, Placement(self.model.adapt(encoding), len(tokens) - 1, self.backend.device, gaps=gaps)
-
-    def _means(self, tokens: Tokens, groups: list[Tokens], placement: Placement) -> list[Tensor]:
-        return _group_means(self.backend.losses(tokens, np.concatenate(groups), placement)[0], groups)
+        return np.array(self._evaluate("gradient", encoding, sample, GRADIENT_COST, compute))
 
     def _evaluate(
-        self, kind: str, encoding: Encoding, sample: Sample, cost: int, compute: Callable[[Sample], list[float]]
+        self, kind: str, encoding: Encoding, sample: Sample, cost: int, compute: Callable[[Probe], list[float]]
     ) -> Any:
         def attempt() -> list[float]:
-            if (values := within_memory(lambda: compute(sample))) is None:
-                evolving = "--strategy evolution, which needs no gradients"
-                advice = evolving if kind == "gradient" else "a shorter --length"
+            if (values := within_memory(lambda: compute(self.task.probe(sample, self.length)))) is None:
+                advice = "--strategy evolution, which needs no gradients" if cost > 1 else "a shorter --length"
                 raise UsageError(f"The search ran out of memory. Try a 16-bit --dtype, or {advice}.")
             return values
 
@@ -213,10 +160,5 @@ class Objective:
         return values
 
 
-def _group_means(losses: Tensor, groups: list[Tokens]) -> list[Tensor]:
-    return [part.mean() for part in losses.split([len(group) for group in groups])]
-
-
-def _mean(losses: list[list[float]]) -> Losses:
-    means = np.mean(losses, 0)
-    return Losses(*means.tolist()) if np.isfinite(means).all() else Losses(math.inf, math.inf)
+def _means(losses: Tensor, probe: Probe) -> list[Tensor]:
+    return [part.mean() for part in losses.split([len(group) for group in probe.groups])]

@@ -115,6 +115,6 @@ def _best_start(context: SearchContext, starts: list[Setting]) -> Setting:
     objective, samples, ranked = context.objective, context.splits.validation, list(tables)
     for some in (samples[:1], samples):
         with objective.progress(len(ranked) * len(some), "choosing a start"):
-            losses = {setting: objective.short_losses(tables[setting], some).total for setting in ranked}
+            losses = {setting: objective.losses(tables[setting], some).total for setting in ranked}
         ranked = sorted(ranked, key=losses.__getitem__)[:KEPT_STARTS]
     return ranked[0]

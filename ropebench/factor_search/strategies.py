@@ -49,10 +49,8 @@ class Search:
 
 def gradient(search: Search) -> Iterator[Table]:
     """Adam on the logarithms. Each step has one sample, and needles that no step had before."""
-    wavelengths = math.tau / search.objective.model.geometry.frequencies
-    steps = search.budget // search.objective.gradient_cost
+    wavelengths, steps = math.tau / search.objective.model.geometry.frequencies, search.budget // GRADIENT_COST
     rates = np.append(PAIR_RATE * np.minimum(1, wavelengths / FREE_WAVELENGTH) * search.vary_pairs, MAGNITUDE_RATE)
-    rates *= search.objective.gradient_cost / GRADIENT_COST  # So a budget goes equally far in cheaper steps.
     table, logs = search.start, np.log([*search.start.factors, search.start.attention_factor])
     mean, square = np.zeros((2, len(logs)))
     order = itertools.cycle(search.rng.permutation(len(search.samples)))

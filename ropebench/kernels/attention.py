@@ -139,8 +139,9 @@ _autotuned: dict[tuple[object, ...], str] = {}
 def choose(inputs: AttentionInputs) -> str:
     """The name of the backend that these inputs take."""
     q = inputs.q
-    # The attention kernels have no backward pass: training pairs the fused rotation with PyTorch's attention.
-    if not dispatch.may_fuse(inputs.kernel, q.device, q.dtype) or inputs.needs_grad or inputs.placement.gaps:
+    # The attention kernels have no backward pass or bias: training pairs fused rotation with PyTorch's attention.
+    trains = inputs.needs_grad or inputs.placement.bias is not None
+    if not dispatch.may_fuse(inputs.kernel, q.device, q.dtype) or trains:
         return _pytorch_backend(inputs)
     if inputs.kernel == "fused":
         return "triton"

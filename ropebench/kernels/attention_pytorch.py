@@ -100,8 +100,8 @@ def _tiles(inputs: AttentionInputs) -> "_Tiles":
     cpu_block = MIN_BLOCK if inputs.needs_grad and keys < 2 * CPU_BLOCK else CPU_BLOCK
     sinks = None if inputs.sinks is None else inputs.sinks.to(wide).repeat(len(inputs.q))[:, None, None]
     block = cpu_block if inputs.q.is_cpu else dispatch.size(GPU_BLOCK)
-    gaps = inputs.placement.gaps
-    bias = gaps.bias[keys - q[0].shape[1] :].to(v.device, wide) if gaps else None
+    if (bias := inputs.placement.bias) is not None:
+        bias = bias[keys - q[0].shape[1] : keys].to(v.device, wide)
     return _Tiles(q, k, flat(v), sinks, inputs.edges(), bias, slopes, reach, inputs.softcap, block)
 
 

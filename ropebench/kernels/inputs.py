@@ -18,20 +18,11 @@ from ropebench.rope.geometry import Floats
 KEPT_TOKENS = 1 << 19
 
 
-@dataclass(frozen=True, eq=False)
-class Gaps:
-    """For tokens that are some of a longer input's, under an encoding that is one table."""
-
-    positions: Tensor
-    bias: Tensor
-    """(queries, keys), added to the logits: the logarithm of the number of keys that each stands for."""
-
-
 class Placement:
     """The tensors that an encoding needs for `length` tokens, made once and shared by every layer.
 
     `padding` gives, for each row of a left-padded batch, the number of tokens before its first real one.
-    Real tokens count from 0.
+    Real tokens count from 0. `bias` is (length, length), and is added to every head's logits. It gets no gradient.
     """
 
     def __init__(
@@ -40,17 +31,16 @@ class Placement:
         length: int,
         device: torch.device,
         padding: tuple[int, ...] | None = None,
-        gaps: Gaps | None = None,
+        bias: Tensor | None = None,
     ) -> None:
         if padding and not all(0 <= count < length for count in padding):
             raise UsageError(f"Each row's padding must be from 0 to {length - 1}; it is {padding}.")
-        self.encoding, self.length, self.device, self.gaps = encoding, length, device, gaps
+        self.encoding, self.length, self.device, self.bias = encoding, length, device, bias
         self.padding = padding if padding and any(padding) else None
         self.first_real = torch.tensor(self.padding or (0,), dtype=torch.int32, device=device)
         home = angle_device(device)
         first_real = torch.tensor(self.padding or (0,), device=home)
-        tokens = gaps.positions.to(home) if gaps else torch.arange(length, device=home)
-        self._counts = (tokens - first_real[:, None]).clamp_(min=0)
+        self._counts = (torch.arange(length, device=home) - first_real[:, None]).clamp_(min=0)
         self.positions = self._counts.to(device)
         self._frequencies = torch.tensor(encoding.frequencies, dtype=torch.float64, device=home)
         self.near = self._angles(self._counts)
@@ -71,13 +61,13 @@ class Placement:
         if encoding is None and device == self.positions.device:
             return self
         if encoding is None and self._frequencies.requires_grad:
-            moved = Placement(self.encoding, self.length, device, self.padding, self.gaps)
+            moved = Placement(self.encoding, self.length, device, self.padding, self.bias)
             moved.vary(self._frequencies.to(device))
             moved.logit_scale = None if self.logit_scale is None else self.logit_scale.to(device)
             return moved
         key = encoding or self.encoding, device
         if key not in self._others:
-            self._others[key] = Placement(key[0], self.length, device, self.padding, self.gaps)
+            self._others[key] = Placement(key[0], self.length, device, self.padding, self.bias)
         return self._others[key]
 
     def for_layer(self, index: int) -> "Placement":
@@ -93,7 +83,7 @@ class Placement:
     def _part(self, parts: tuple[Encoding, ...], index: int) -> "Placement":
         if (placement := self._parts.get(parts[index])) is None:
             encoding = self.encoding.passed_to(parts[index])
-            placement = Placement(encoding, self.length, self.device, self.padding, self.gaps)
+            placement = Placement(encoding, self.length, self.device, self.padding, self.bias)
             placement._room = self._room // len(parts)
             if len(self._parts) < self._room:
                 self._parts[parts[index]] = placement
@@ -179,7 +169,7 @@ class AttentionInputs:
     def is_plain(self) -> bool:
         """Whether causal SDPA on rotated q and k is the whole of it."""
         encoding = self.placement.encoding
-        masked = self.placement.padding or self.placement.gaps or self.sliding_window or self.chunk
+        masked = self.placement.padding or self.placement.bias is not None or self.sliding_window or self.chunk
         reweighted = encoding.far_bands or encoding.slopes or self.softcap or self.sinks is not None
         return not (masked or reweighted) and self.v.shape == self.k.shape
 

@@ -8,7 +8,6 @@ only methods that are a table: the rotary modules give that table, and the model
 """
 
 import itertools
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -37,7 +36,6 @@ class Adapter(ABC):
     layout = LAYOUTS[0]
     takes_padding = False
     """Whether rows of unlike lengths can share a batch."""
-    full_attention = 0.0
     caches_exactly = True
     """If not, decoding reads the whole input again for each token."""
 
@@ -81,8 +79,6 @@ class OurAttention(Adapter):
         only_attention = only_keys and len(self.layers) == len(calls) == self.resolved.text.num_hidden_layers
         # Llama 4, which has chunks, counts a query's position from the length of the cache.
         self.takes_padding = only_attention and not any(layer.mask.chunk for layer in self.layers.values())
-        spans = (size or math.inf for layer in self.layers.values() for size in (layer.mask.window, layer.mask.chunk))
-        self.full_attention = min(spans) if only_attention else 0
         self._top = calls[-1][0] if only_attention else None
 
     def run(

@@ -1,6 +1,5 @@
 """The backend that runs a model's weights in this process."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -41,8 +40,6 @@ class LocalBackend:
     kernel: str = "auto"
     takes_padding: bool = True
     """Whether rows of unlike lengths can share a batch."""
-    full_attention: float = math.inf
-    """Up to this length, every layer is our attention over all earlier tokens. Only then may an input have gaps."""
 
     @property
     def precision(self) -> str:

@@ -150,10 +150,5 @@ def _open(
     if isinstance(adapter, OwnAttention):
         config = evolve(config, attention="transformers", attention_reason=adapter.reason)
     return LocalBackend(
-        replace(model, config=config),
-        adapter,
-        device,
-        network.dtype,
-        takes_padding=adapter.takes_padding,
-        full_attention=adapter.full_attention,
+        replace(model, config=config), adapter, device, network.dtype, takes_padding=adapter.takes_padding
     )

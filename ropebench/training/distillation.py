@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from ropebench.distributed import world
-from ropebench.training.drills import Drill, draw_drill, draw_span
+from ropebench.training.short_inputs import ShortInput, draw_short_input, draw_span
 from ropebench.training.student import Student
 from ropebench.training.trainer import Objective, Step
 
@@ -61,9 +61,9 @@ class Distillation(Objective):
         self.network, self.guess = student, math.log(student.model.config.vocab_size)
         self.text, self.bos, self.size, self.length, self.budget, self.seed = text, bos, size, length, budget, seed
 
-    def draw(self, step: int) -> Drill:
+    def draw(self, step: int) -> ShortInput:
         rng = np.random.default_rng([self.seed, step, world.rank])
-        return draw_drill(rng, self.text, self.size, draw_span(rng, self.size, self.length), self.bos)
+        return draw_short_input(rng, self.text, self.size, draw_span(rng, self.size, self.length), self.bos)
 
     def forward(self, step: int) -> Tensor:
         short = self.draw(step)

@@ -31,8 +31,8 @@ from ropebench.rope.config import RopeConfig
 from ropebench.terminal import log
 from ropebench.training import extended_folder
 from ropebench.training.distillation import WARM_UP_STEPS, Budget, Distillation, default_steps
-from ropebench.training.drills import MIN_SIZE, SCORED_SHARE, SIZE
 from ropebench.training.scalings import SCALINGS, starting_points, with_table
+from ropebench.training.short_inputs import MIN_SIZE, SCORED_SHARE, SIZE
 from ropebench.training.student import check_architecture, load_student, needed_bytes
 from ropebench.training.trainer import SNAPSHOT, Diverged, Trainer
 

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from ropebench.errors import require
 from ropebench.kernels.attention import attention
-from ropebench.kernels.inputs import Gaps, Placement
+from ropebench.kernels.inputs import Placement
 from ropebench.kernels.matmul import Linear
 from ropebench.models import configs, rotary_modules
 from ropebench.models.checks import Unsupported, failure_means, row_errors
@@ -219,9 +219,8 @@ def _attend(
     module: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
     """Our attention on rotated q and k. Unlike SDPA with a mask, it skips the keys that follow a query."""
-    tokens = k.shape[2]
-    gaps = None if attention_mask is None else Gaps(torch.arange(tokens), attention_mask[0].squeeze(0))
-    placement = Placement(Encoding(()), tokens, q.device, gaps=gaps)
+    bias = None if attention_mask is None else attention_mask[0].squeeze(0)
+    placement = Placement(Encoding(()), k.shape[2], q.device, bias=bias)
     scale, softcap, sinks = map(options.get, ("scaling", "softcap", "s_aux"))
     return attention(q, k, v, placement, scale=scale, softcap=softcap, sinks=sinks).transpose(1, 2).contiguous(), None
 

@@ -1,16 +1,23 @@
-"""The short inputs that `extend` trains on: pieces of real text, with runs planted in them to be copied."""
+"""Short inputs that stand in for long ones.
 
+Pieces of a long input keep their true positions, as in PoSE (Zhu et al. 2024). That shows a model every distance, but
+not the crowd of keys that a long input puts into each softmax. So each kept key is weighted for those dropped.
+"""
+
+import math
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ropebench.models.model import Tokens
-from ropebench.models.short_inputs import SINK_TOKENS, ShortInput
 
 SIZE, MIN_SIZE = 1024, 128
 # A far piece is an eighth of the input, and the last piece is the rest.
 FAR_PIECES, PIECES_IN_INPUT = 5, 8
+# Attention rests on the first tokens whatever the length, so they stand for no others.
+SINK_TOKENS = 4
 RUNS_PER_PIECE = 2
 # At the full size. Smaller inputs get shorter runs.
 SHORTEST_RUN, LONGEST_RUN = 8, 17
@@ -23,10 +30,27 @@ SHORTER_SPAN_SHARE, SHORTEST_SPAN = 0.4, 0.3
 
 
 @dataclass(frozen=True)
-class Drill(ShortInput):
+class ShortInput:
+    tokens: Tokens
+    positions: Tokens
+    """Where each token stands in the long input."""
+    planted: NDArray[np.bool_]
+    """The tokens that were written into the text, and so stand only for themselves."""
     text_rows: Tokens
     repeat_rows: Tokens
     """The indexes whose predictions are scored, in the text and in the repeats of the planted runs."""
+
+    def attention_bias(self) -> NDArray[np.float32]:
+        """(queries, keys), to add to the attention logits: the causal mask, and the logarithm of each key's weight.
+
+        For a query, the text that is kept before its own piece shares the weight of all that was dropped before it.
+        """
+        size, is_text = len(self.tokens), ~self.planted & (self.positions >= SINK_TOKENS)
+        bias = np.triu(np.full((size, size), -np.inf, dtype=np.float32), 1)
+        for start, stop in pairwise([*np.flatnonzero(np.diff(self.positions) > 1) + 1, size]):
+            dropped, kept = self.positions[start] - start, max(1, np.count_nonzero(is_text[:start]))
+            bias[start:stop, :start] = is_text[:start] * np.float32(math.log1p(dropped / kept))
+        return bias
 
 
 def draw_span(rng: np.random.Generator, size: int, length: int) -> int:
@@ -37,7 +61,9 @@ def draw_span(rng: np.random.Generator, size: int, length: int) -> int:
     return max(size, round(length * rng.uniform(SHORTEST_SPAN, 1))) if shorter else length
 
 
-def draw_drill(rng: np.random.Generator, text: NDArray[np.integer], size: int, span: int, bos: int | None) -> Drill:
+def draw_short_input(
+    rng: np.random.Generator, text: NDArray[np.integer], size: int, span: int, bos: int | None
+) -> ShortInput:
     """`size` tokens from a random `span` of the text. Each far piece holds runs that the input's end repeats."""
     piece = size // PIECES_IN_INPUT
     starts = piece * np.arange(FAR_PIECES + 1)
@@ -63,7 +89,7 @@ def draw_drill(rng: np.random.Generator, text: NDArray[np.integer], size: int, s
     repeat_rows = np.setdiff1d(np.arange(end, size), end - 1 + np.cumsum([len(run) for run in repeats]))
     settled = np.arange(size) - starts[piece_of] >= UNSCORED_LEAD * piece
     text_rows = np.sort(rng.choice(np.flatnonzero((settled & ~planted)[:end]), int(SCORED_SHARE * size), replace=False))
-    return Drill(tokens, positions, planted, text_rows, repeat_rows)
+    return ShortInput(tokens, positions, planted, text_rows, repeat_rows)
 
 
 def _draw_run(rng: np.random.Generator, text: NDArray[np.integer], size: int) -> NDArray[np.integer]:
