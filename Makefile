@@ -106,10 +106,9 @@ study: $(SETUP)
 
 # Searches on the bundled model, each beside YaRN at 1 and 2 times length / trained length.
 LENGTHS ?= 16 32
-DTYPE ?= bfloat16
 searches: $(SETUP)
 	for seed in $(SEEDS); do for k in $(LENGTHS); do \
-		shared="--samples 8 --dtype $(DTYPE) --seed $$seed --out results/search/bundled-$${k}k-seed$$seed"; \
+		shared="--samples 6 --seed $$seed --out results/search/bundled-$${k}k-seed$$seed"; \
 		$(ROPEBENCH) search --length $${k}k $$shared > /dev/null || exit; \
 		$(ROPEBENCH) sweep --lengths $${k}k --methods yarn --factors $$((k / 2)),$$k $$shared || exit; \
 	done; done
@@ -119,8 +118,8 @@ BOOKS ?= books
 extensions: $(if $(SETUP),$(VENV)/.installed-dev)
 	$(RUN) -m benchmarks.extend pythia-8k --books $(BOOKS) --seeds $(subst $() ,$(comma),$(SEEDS))
 	$(RUN) -m benchmarks.extend bundled-16k pythia-8k-unweighted smollm2-16k --books $(BOOKS)
-	$(RUN) -m benchmarks.extend pythia-16k pythia-32k --books $(BOOKS) --minutes 120
-	$(RUN) -m benchmarks.extend pythia-8k-full --books $(BOOKS) --minutes 90
+	$(RUN) -m benchmarks.extend pythia-16k pythia-32k --books $(BOOKS) --methods yarn
+	$(RUN) -m benchmarks.extend pythia-8k-full --books $(BOOKS) --minutes 150
 
 # Beside Transformers. Run nothing else meanwhile.
 benchmarks: $(if $(SETUP),$(VENV)/.installed-dev)
