@@ -347,8 +347,7 @@ def test_autos_quick_check_passes_the_kernel_and_reaches_its_far_bands(monkeypat
         assert not _triton_agrees(call)
 
 
-@oracle.needs_triton
-@pytest.mark.parametrize("kernel", KERNELS)
+@kernels
 @pytest.mark.parametrize("queries", [300, 70])
 def test_a_bias_is_added_to_the_logits(kernel, queries):
     q, k, v = (randn(1, heads, 300, 32, seed=n).requires_grad_() for n, heads in enumerate((4, 2, 2)))
@@ -364,6 +363,7 @@ def test_a_bias_is_added_to_the_logits(kernel, queries):
         assert relative_error(got, expected) < 1e-4
 
 
+@oracle.needs_triton
 def test_the_kernels_that_ran_are_recorded():
     for kernel, expected in [
         ("fused", {"rotation:triton", "attention:triton"}),

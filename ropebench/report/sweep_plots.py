@@ -135,7 +135,8 @@ def _lines(
 
 def heat_maps(panels: list[Axes], tables: list[Floats], lengths: list[int], rows: list[str], metric: Metric) -> None:
     """A (rows, lengths) table in each panel, on one scale of colours."""
-    higher_is_better, known = metric.higher_is_better, np.array(tables)[np.isfinite(np.array(tables))]
+    values = np.array(tables)
+    higher_is_better, known = metric.higher_is_better, values[np.isfinite(values)]
     is_loss = metric.kind != "accuracy" and known.size
     norm = LogNorm(known.min(), known.max() * 1.01) if is_loss else Normalize(0, 1)
     for axes, values in zip(panels, tables, strict=True):
